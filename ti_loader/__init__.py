@@ -1,0 +1,45 @@
+"""Textual-inversion embeddings for Diffusers pipelines.
+
+Names are imported on first use, so that the command line starts without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ti_loader.errors import TILoaderError
+
+if TYPE_CHECKING:
+    from ti_loader.embedding import Embedding
+    from ti_loader.mixin import TextualInversionLoaderMixin, attach
+    from ti_loader.registry import Registry
+    from ti_loader.sources import read_embeddings
+    from ti_loader.tokenizer import MultiTokenCLIPTokenizer
+
+__all__ = [
+    "Embedding",
+    "MultiTokenCLIPTokenizer",
+    "Registry",
+    "TILoaderError",
+    "TextualInversionLoaderMixin",
+    "attach",
+    "read_embeddings",
+]
+
+_MODULES = {
+    "Embedding": "embedding",
+    "MultiTokenCLIPTokenizer": "tokenizer",
+    "Registry": "registry",
+    "TextualInversionLoaderMixin": "mixin",
+    "attach": "mixin",
+    "read_embeddings": "sources",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

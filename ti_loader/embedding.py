@@ -1,0 +1,139 @@
+"""The one value that every source becomes before a model is touched."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+
+from ti_loader.errors import BadValueError
+
+MAX_VECTORS = 1024
+MAX_WIDTH = 8192
+MAX_TRIGGER_LENGTH = 256
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+@dataclass(frozen=True, init=False, eq=False)
+class Embedding:
+    """A trigger with its vectors. It is checked when made, and holds its own copy on the CPU.
+
+    Args:
+        trigger: The text that fires it in a prompt. Outer white space is trimmed.
+        vectors: A `[D]` or `[N, D]` tensor, or one for each CLIP encoder in the pipeline's order.
+        alias: A second name, which fires only while nothing else claims it.
+        row_triggers: A name for each single row, such as `<s0>` and `<s1>`.
+        layout: The file layout that it was read from.
+        source: Where it was read from, for messages.
+
+    Example:
+        >>> Embedding("<cat-toy>", torch.zeros(768)).vectors[0].shape
+        torch.Size([1, 768])
+    """
+
+    trigger: str
+    vectors: tuple[torch.Tensor, ...] = field(repr=False)
+    alias: str | None
+    row_triggers: tuple[str, ...]
+    layout: str | None
+    source: str | None
+
+    def __init__(
+        self,
+        trigger: str,
+        vectors: torch.Tensor | Sequence[torch.Tensor],
+        *,
+        alias: str | None = None,
+        row_triggers: Sequence[str] = (),
+        layout: str | None = None,
+        source: str | None = None,
+    ) -> None:
+        vars(self).update(alias=alias, row_triggers=tuple(row_triggers), layout=layout, source=source)
+        vars(self)["trigger"] = checked_trigger(trigger, source)
+        parts = vectors if isinstance(vectors, list | tuple) and vectors else [vectors]
+        vars(self)["vectors"] = tuple(_checked_vectors(part, self.label) for part in parts)
+        if not all(map(math.isfinite, self.magnitudes)):
+            raise BadValueError(
+                f"{self.label} holds NaN or infinite values, which would spoil every image. "
+                "Its training diverged or the file is damaged: use another copy or an earlier checkpoint."
+            )
+        if row_triggers and any(rows != len(row_triggers) for rows, _ in self.shapes):
+            raise BadValueError(
+                f"{self.label} has {self.shapes[0][0]} vectors but {len(row_triggers)} row triggers. "
+                "Give one trigger for each row, or one for the whole."
+            )
+
+    @property
+    def label(self) -> str:
+        """The trigger and the source, as messages name them."""
+        return f"Embedding {self.trigger!r}" + (f" from {self.source}" if self.source else "")
+
+    @property
+    def shapes(self) -> tuple[tuple[int, int], ...]:
+        """`(N, D)` for each encoder."""
+        return tuple((part.shape[0], part.shape[1]) for part in self.vectors)
+
+    @cached_property
+    def magnitudes(self) -> tuple[float, ...]:
+        """The largest absolute value for each encoder."""
+        return tuple(part.abs().max().item() for part in self.vectors)
+
+    @cached_property
+    def digest(self) -> str:
+        """The SHA-256 of the vectors' float32 bytes, encoder after encoder. The trigger plays no part."""
+        return hashlib.sha256(b"".join(part.float().numpy().tobytes() for part in self.vectors)).hexdigest()
+
+    def has_vectors_of(self, other: "Embedding") -> bool:
+        """Whether both hold the same numbers, whatever their triggers and dtypes."""
+        return self.shapes == other.shapes and self.digest == other.digest
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Embedding) and self.trigger == other.trigger and self.has_vectors_of(other)
+
+    def __hash__(self) -> int:
+        return hash((self.trigger, self.shapes))
+
+
+def checked_trigger(trigger: object, source: str | None = None) -> str:
+    """Return the trigger without outer white space, or refuse one that no prompt could hold."""
+    subject = f"The trigger for {source}" if source else "The trigger"
+    if not isinstance(trigger, str):
+        raise BadValueError(
+            f"{subject} must be text, not {type(trigger).__name__}. Pass one like '<my-style>'."
+        )
+    trigger = trigger.strip()
+    if not trigger:
+        raise BadValueError(f"{subject} is empty. Give one like '<my-style>'.")
+    if len(trigger) > MAX_TRIGGER_LENGTH:
+        raise BadValueError(
+            f"{subject} has {len(trigger)} characters; the limit is {MAX_TRIGGER_LENGTH}. Give a shorter one."
+        )
+    if trigger.encode(errors="replace").decode() != trigger:
+        raise BadValueError(f"{subject}, {trigger!r}, is not valid Unicode. Give another one.")
+    return trigger
+
+
+def _checked_vectors(part: object, label: str) -> torch.Tensor:
+    if not isinstance(part, torch.Tensor):
+        raise BadValueError(
+            f"{label} holds a {type(part).__name__} where vectors belong. "
+            "Pass a [D] or [N, D] tensor, or one for each encoder."
+        )
+    if part.dtype not in _FLOATS or part.layout != torch.strided or part.is_meta or part.is_nested:
+        raise BadValueError(
+            f"{label} holds a {part.dtype} tensor that is not plain floating-point data. Integers are "
+            "usually token ids: pass the learned vectors, as float32, float16 or bfloat16."
+        )
+    shape = list(part.shape)
+    if len(shape) not in (1, 2) or 0 in shape:
+        found = "no vectors" if 0 in shape else f"{len(shape)} dimensions"
+        raise BadValueError(f"{label} has shape {shape}: {found}. Pass [D] or [N, D], with at least one row.")
+    if shape[-1] > MAX_WIDTH or math.prod(shape[:-1]) > MAX_VECTORS:
+        raise BadValueError(
+            f"{label} has shape {shape}; the limit is {MAX_VECTORS} vectors of width {MAX_WIDTH}. "
+            "Check that it is an embedding and not a model's weights."
+        )
+    own = part.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return own if len(shape) == 2 else own[None]

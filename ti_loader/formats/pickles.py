@@ -1,0 +1,139 @@
+"""Torch files. Their pickles are screened, then read with `weights_only=True`."""
+
+import io
+import pickletools
+import threading
+import warnings
+import zipfile
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ti_loader.formats import limits
+from ti_loader.formats.limits import Refusal
+
+ZIP_MAGIC = b"PK\x03\x04"
+LEGACY_MAGIC = bytes.fromhex("80028a0a6cfc9c46f9206aa85019")
+_LEGACY_PICKLES = 5
+
+
+class ParameterDict:
+    """Stands in for torch's class, whose older pickles load into an object that cannot be iterated."""
+
+    _parameters: dict[str, Any]
+
+
+def _empty_array(*_: object) -> np.ndarray:
+    """Stands in for NumPy's constructor, which would allocate any shape. The pickle's state fills it."""
+    return np.empty(0)
+
+
+# Files saved on Apple's MPS in 2022 hold a NumPy array.
+_STAND_INS: dict[str, Any] = {
+    "torch.nn.modules.container.ParameterDict": ParameterDict,
+    "numpy.core.multiarray._reconstruct": _empty_array,
+    "numpy._core.multiarray._reconstruct": _empty_array,
+    "numpy.ndarray": _empty_array,
+    "numpy.dtype": np.dtype,
+}
+_ALLOWED = {
+    *_STAND_INS,
+    "collections.OrderedDict",
+    "builtins.set",
+    "__builtin__.set",
+    "_codecs.encode",
+    "torch._utils._rebuild_tensor",
+    "torch._utils._rebuild_tensor_v2",
+    "torch._utils._rebuild_parameter",
+    "torch._utils._rebuild_device_tensor_from_numpy",
+    *(f"torch.{name}" for name in ("float16", "bfloat16", "float32", "float64", "int32", "int64")),
+    *(f"torch.{name}Storage" for name in "Half BFloat16 Float Double Long Int Short Char Byte Bool".split()),
+}
+# Torch must know these to let a pickle set their state. The screen keeps a pickle from naming them.
+_BUILT = [np.ndarray, *(type(np.dtype(code)) for code in ("f2", "f4", "f8", "i4", "i8"))]
+_SAFE_GLOBALS: list[Any] = [
+    *((value, name) for name, value in _STAND_INS.items()),
+    *((kind, f"ti_loader.{kind.__name__}") for kind in _BUILT),
+]
+_lock = threading.Lock()  # Torch's list of safe globals belongs to the process.
+
+
+@dataclass(slots=True)
+class _Node:
+    """What a pickled object would cost with its shared parts written out, as hashing or printing does."""
+
+    depth: int = 1
+    items: int = 1
+    nested: bool = False
+
+    def hold(self, children: list["_Node"]) -> None:
+        if self.nested or any(child is self for child in children):
+            raise Refusal("holds an object that contains itself, as no embedding does.")
+        for child in children:
+            child.nested = True
+            self.depth = max(self.depth, child.depth + 1)
+            self.items += child.items
+        limits.check("its nesting is", self.depth, limits.MAX_NESTING)
+        limits.check("its objects number", self.items, limits.MAX_PICKLE_ITEMS)
+
+
+def _screen(stream: io.BytesIO) -> None:
+    """Walk one pickle without running it. Refuse other globals, and structures that would explode."""
+    stacks: list[list[_Node]] = [[]]
+    memo: dict[object, _Node] = {}
+    for count, (op, argument, _) in enumerate(pickletools.genops(stream)):
+        name, stack = op.name, stacks[-1]
+        if count > limits.MAX_PICKLE_ITEMS:
+            limits.check("its objects number", count, limits.MAX_PICKLE_ITEMS)
+        if name == "BINPUT" or name == "LONG_BINPUT":
+            memo[argument] = stack[-1]
+        elif name == "BINGET" or name == "LONG_BINGET":
+            stack.append(memo[argument])
+        elif name == "MARK":
+            stacks.append([])
+        elif name == "PROTO" and argument not in (2, 3):
+            raise Refusal(
+                f"uses pickle protocol {argument}, which torch cannot read safely. Save it as safetensors."
+            )
+        elif name == "GLOBAL" and (called := str(argument).replace(" ", ".")) not in _ALLOWED:
+            raise Refusal(
+                f"is a pickle that calls {called[:80]!r}, which no embedding needs. It is a checkpoint or it is "
+                "unsafe; nothing in it was run. Get the embedding as safetensors."
+            )
+        elif not op.stack_before:
+            stack += [_Node() for _ in op.stack_after]
+        else:
+            in_place = name.startswith(("APPEND", "SETITEM", "BUILD"))
+            marked = pickletools.markobject in op.stack_before
+            children = stacks.pop() if marked else [stack.pop() for _ in op.stack_before[in_place:]]
+            if not in_place:
+                stacks[-1].append(_Node())
+            stacks[-1][-1].hold(children)
+
+
+def _screen_zip(data: bytes) -> None:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        members = archive.infolist()
+        limits.check("its unpacked size is", sum(member.file_size for member in members), limits.MAX_INFLATED)
+        pickles = [member for member in members if member.filename.lower().endswith("/data.pkl")]
+        if len(pickles) != 1 or any(member.filename.endswith("/constants.pkl") for member in members):
+            raise Refusal(
+                "is a zip archive, not a torch file of tensors. Unpack it and load the files inside."
+            )
+        if damaged := archive.testzip():  # Torch does not check the checksums.
+            raise zipfile.BadZipFile(f"wrong checksum for {damaged}")
+        _screen(io.BytesIO(archive.read(pickles[0])))
+
+
+def load(data: bytes) -> Any:
+    """The object in a zip or legacy torch file, with its tensors on the CPU."""
+    if data.startswith(ZIP_MAGIC):
+        _screen_zip(data)
+    else:
+        stream = io.BytesIO(data)
+        for _ in range(_LEGACY_PICKLES):
+            _screen(stream)
+    with _lock, torch.serialization.safe_globals(_SAFE_GLOBALS), warnings.catch_warnings(action="ignore"):
+        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)

@@ -1,0 +1,91 @@
+"""Finding triggers in text, as CLIP reads text. Nothing here knows a model.
+
+Text is split into atoms: a whole word, a run of white space, or one other character. A trigger matches a
+run of whole atoms, so it cannot fire inside a word, and the cost of a search depends on the prompt alone.
+"""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import Protocol, TypeVar
+
+import regex
+
+_UNSPACED = "".join(
+    rf"\p{{Script={script}}}"
+    for script in ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan")
+)
+_LETTER = rf"[[\p{{L}}\p{{N}}_]--[{_UNSPACED}\u30fc\uff70]]"  # The last two lengthen a kana vowel.
+_ATOM = regex.compile(rf"(?sV1)\s+|(?:{_LETTER}\p{{M}}*)+|.\p{{M}}*")
+_ASCII_ATOM = re.compile(r"(?as)\w+|\s+|.")
+
+
+def _atoms(text: str) -> tuple[list[str], list[str]]:
+    """The atoms as written (in length, at least), and as CLIP reads them."""
+    if text.isascii():
+        written = read = _ASCII_ATOM.findall(text.lower())
+    else:
+        written = _ATOM.findall(text)
+        # CLIP lowers letter by letter, while Python gives a final sigma its own form.
+        read = [unicodedata.normalize("NFC", atom).replace("\u03a3", "\u03c3").lower() for atom in written]
+    return written, [" " if atom.isspace() else atom for atom in read]
+
+
+def key_of(text: str) -> str:
+    """The text as CLIP reads it: NFC, lower case, single spaces. Triggers with one key are one trigger."""
+    return "".join(_atoms(text.strip())[1])
+
+
+class Index:
+    """Tells, for the first atom of each trigger, how many atoms to compare."""
+
+    def __init__(self) -> None:
+        self.lengths: dict[str, Counter[int]] = {}
+
+    def count(self, key: str, change: int) -> None:
+        """Add (1) or remove (-1) one key."""
+        atoms = _atoms(key)[1]
+        lengths = self.lengths.setdefault(atoms[0], Counter())
+        lengths[len(atoms)] += change
+        if not lengths[len(atoms)]:
+            del lengths[len(atoms)]
+        if not lengths:
+            del self.lengths[atoms[0]]
+
+
+def candidates(text: str, indexes: Sequence[Index]) -> Iterator[tuple[int, int, str]]:
+    """Yield `(start, end, key)` for each stretch of `text` that could be an indexed trigger."""
+    written, read = _atoms(text)
+    offsets: list[int] = []
+    for index in indexes:
+        heads = index.lengths
+        for first in [i for i, atom in enumerate(read) if atom in heads]:
+            offsets = offsets or list(accumulate(map(len, written), initial=0))
+            for length in heads[read[first]]:
+                if first + length <= len(read):
+                    yield offsets[first], offsets[first + length], "".join(read[first : first + length])
+
+
+class Span(Protocol):
+    @property
+    def start(self) -> int: ...
+    @property
+    def end(self) -> int: ...
+    @property
+    def key(self) -> str: ...
+
+
+S = TypeVar("S", bound=Span)
+
+
+def longest(spans: Iterable[S], size: int) -> list[S]:
+    """Of overlapping spans in a text of `size` characters keep the longest, then the first. In text order."""
+    taken = bytearray(size)
+    kept = []
+    for span in sorted(spans, key=lambda span: (-len(span.key), span.start)):
+        if taken.find(1, span.start, span.end) < 0:
+            taken[span.start : span.end] = b"\1" * (span.end - span.start)
+            kept.append(span)
+    return sorted(kept, key=lambda span: span.start)

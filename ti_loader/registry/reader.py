@@ -1,0 +1,186 @@
+"""Reading a registry with as few requests as possible, and through an outage."""
+
+import difflib
+import hashlib
+import threading
+import time
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+from weakref import WeakValueDictionary
+
+from ti_loader.errors import AccessError, NotFoundError, TILoaderError, UnavailableError
+from ti_loader.parallel import each
+from ti_loader.registry import names
+from ti_loader.registry.cache import DiskCache
+from ti_loader.registry.record import Record, Version, blob_key
+from ti_loader.storage.base import Store, Stored
+
+MAX_RECORDS = 16384
+MAX_BLOBS = 256
+T = TypeVar("T")
+
+
+class _Recent(Generic[T]):
+    """The most recently used values, with a lock for each key, so that concurrent misses share one fetch."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._values: OrderedDict[str, T] = OrderedDict()
+        self._locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def get(self, key: str) -> T | None:
+        with self._lock:
+            if key in self._values:
+                self._values.move_to_end(key)
+            return self._values.get(key)
+
+    def refreshed(self, key: str, is_good: Callable[[T], bool], fetch: Callable[[T | None], T]) -> T:
+        if (value := self.get(key)) is not None and is_good(value):
+            return value
+        with self._lock:
+            turn = self._locks.setdefault(key, threading.Lock())
+        with turn:
+            if (value := self.get(key)) is None or not is_good(value):
+                value = fetch(value)
+                with self._lock:
+                    self._values[key] = value
+                    if len(self._values) > self.capacity:
+                        self._values.popitem(last=False)
+            return value
+
+
+@dataclass
+class _Seen:
+    stored: Stored
+    record: Record
+    asked: float  # When the request began, so the record is at least that new.
+    outage: UnavailableError | None = None
+
+
+class Reader:
+    def __init__(self, store: Store, cache: DiskCache | None, refresh_seconds: float) -> None:
+        self.store, self.cache, self.refresh_seconds = store, cache, refresh_seconds
+        self._records: _Recent[_Seen] = _Recent(MAX_RECORDS)
+        self._blobs: _Recent[bytes] = _Recent(MAX_BLOBS)
+        self._listing: _Recent[tuple[float, list[str]]] = _Recent(1)
+        self._outage: tuple[float, UnavailableError] | None = None
+
+    def record(self, name: str) -> Record:
+        """The record as it is now."""
+        seen = self._seen(name, time.monotonic(), ride_out=False)
+        if seen.outage:
+            raise seen.outage
+        return seen.record
+
+    def resolve(self, reference: names.Reference) -> Version:
+        now = time.monotonic()
+        seen = self._seen(reference.name, now - self.refresh_seconds, ride_out=True)
+        try:
+            version = seen.record.select(reference.selector)
+        except NotFoundError:  # It may be newer than what was seen.
+            seen = self._seen(reference.name, now, ride_out=False)
+            if seen.outage:
+                raise seen.outage from None
+            version = seen.record.select(reference.selector)
+        if seen.outage and not isinstance(reference.selector, int):
+            warnings.warn(
+                f"{self.store.location} cannot be reached, so {reference.name}@{reference.selector} keeps its last "
+                f"known value, version {version.version}.",
+                stacklevel=2,
+            )
+        return version
+
+    def expire(self, name: str) -> None:
+        """Make the next use of a name ask the store. It waits for a fetch in flight, which may be too old."""
+
+        def expired(seen: _Seen | None) -> _Seen | None:
+            return seen and _Seen(seen.stored, seen.record, float("-inf"))
+
+        self._records.refreshed(name, lambda _: False, expired)  # type: ignore[arg-type]
+
+    def _seen(self, name: str, since: float, *, ride_out: bool) -> _Seen:
+        try:
+            return self._records.refreshed(
+                name, lambda seen: seen.asked > since, lambda old: self._fetch(name, old, ride_out)
+            )
+        except NotFoundError as error:
+            raise NotFoundError(
+                f"{name!r} is not in the registry at {self.store.location}. {self._hint(name)}"
+            ) from error
+
+    def _fetch(self, name: str, old: _Seen | None, ride_out: bool) -> _Seen:
+        key = f"names/{names.file_of(name)}"
+        known = old.stored if old else self._cached_record(key)
+        asked, outage = time.monotonic(), None
+        if known and ride_out and self._outage and self._outage[0] > asked - self.refresh_seconds:
+            # One failed request speaks for all names, or each would wait through its own retries.
+            stored, (asked, outage) = known, self._outage
+        else:
+            try:
+                stored, self._outage = self.store.get(key, known), None
+            except UnavailableError as error:
+                if not known:
+                    raise
+                self._outage = time.monotonic(), error
+                stored, (asked, outage) = known, self._outage
+        record = old.record if old and stored is old.stored else Record.from_bytes(stored.data, name)
+        if self.cache and stored is not known:
+            body = stored.etag.encode() + b"\n" + stored.data
+            self.cache.put(self._record_file(key), hashlib.sha256(body).digest() + body)
+        return _Seen(stored, record, asked, outage)
+
+    def _record_file(self, key: str) -> str:
+        return "record-" + hashlib.sha256(f"{self.store.identity} {key}".encode()).hexdigest()
+
+    def _cached_record(self, key: str) -> Stored | None:
+        cached = self.cache.get(self._record_file(key)) if self.cache else None
+        if not cached or hashlib.sha256(cached[32:]).digest() != cached[:32]:
+            return None
+        etag, _, data = cached[32:].partition(b"\n")
+        return Stored(data, etag.decode())
+
+    def blob(self, version: Version) -> bytes:
+        def fetch(_: object) -> bytes:
+            data = self.cache.get(version.digest) if self.cache else None
+            if data is None or hashlib.sha256(data).hexdigest() != version.digest:
+                data = self.stored_blob(version)
+                if self.cache:
+                    self.cache.put(version.digest, data)
+            return data
+
+        return self._blobs.refreshed(version.digest, lambda _: True, fetch)
+
+    def stored_blob(self, version: Version) -> bytes:
+        """The store's own copy, checked."""
+        data = self.store.get(blob_key(version.digest)).data
+        if hashlib.sha256(data).hexdigest() != version.digest:
+            raise TILoaderError(
+                f"The stored file of {version.reference} is corrupted: it does not have its SHA-256 digest, "
+                f"{version.digest}. Publish the same vectors again to repair it."
+            )
+        return data
+
+    def names(self, *, deleted: bool) -> list[str]:
+        """Only a name with a marker under `deleted/` can be deleted, so the others' records are not read."""
+        every = {names.name_of(file) for file in self.store.keys("names") if file.endswith(".json")}
+        marked = sorted(every.intersection(map(names.name_of, self.store.keys("deleted"))))
+        gone = {record.name for record in each(self.record, marked, label="Reading") if record.deleted}
+        return sorted(gone if deleted else every - gone)
+
+    def _hint(self, name: str) -> str:
+        def listed(_: object) -> tuple[float, list[str]]:
+            return time.monotonic(), list(map(names.name_of, self.store.keys("names")))
+
+        since = time.monotonic() - self.refresh_seconds
+        try:
+            known = self._listing.refreshed("", lambda listing: listing[0] > since, listed)[1]
+        except (AccessError, UnavailableError):
+            known = []
+        near = difflib.get_close_matches(name, known)
+        return (
+            f"Did you mean {' or '.join(map(repr, near))}?" if near else "Check its spelling, or publish it."
+        )

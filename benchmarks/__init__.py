@@ -1,0 +1,5 @@
+"""Run one with `python -m benchmarks.NAME`. Each prints a Markdown table."""
+
+from tests.support.environment import isolate
+
+isolate()

@@ -1,0 +1,37 @@
+"""Clocks and tables for every benchmark."""
+
+import statistics
+import time
+
+
+def median(work, *, repeat=9, warm=1):
+    """Seconds that one call of `work` takes."""
+    return race({"": work}, repeat=repeat, warm=warm)[""]
+
+
+def race(runners, *, repeat=9, warm=1):
+    """Median seconds for each named function. They take turns, so that noise falls on all alike."""
+    times = {name: [] for name in runners}
+    for _ in range(warm + repeat):
+        for name, work in runners.items():
+            start = time.perf_counter()
+            work()
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(taken[warm:]) for name, taken in times.items()}
+
+
+def show(seconds):
+    for limit, unit in ((1, "s"), (1e-3, "ms"), (0, "µs")):
+        if seconds >= limit:
+            return f"{float(f'{seconds / (limit or 1e-6):.3g}'):g} {unit}"
+    return f"-{show(-seconds)}"
+
+
+def header(*names):
+    print()
+    row(*names)
+    row(*["---"] * len(names))
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)

@@ -100,9 +100,7 @@ def checked_trigger(trigger: object, source: str | None = None) -> str:
     """Return the trigger without outer white space, or refuse one that no prompt could hold."""
     subject = f"The trigger for {source}" if source else "The trigger"
     if not isinstance(trigger, str):
-        raise BadValueError(
-            f"{subject} must be text, not {type(trigger).__name__}. Pass one like '<my-style>'."
-        )
+        raise BadValueError(f"{subject} must be text, not {type(trigger).__name__}. Pass one like '<my-style>'.")
     trigger = trigger.strip()
     if not trigger:
         raise BadValueError(f"{subject} is empty. Give one like '<my-style>'.")

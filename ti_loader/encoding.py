@@ -25,12 +25,16 @@ def can_extend(pipe: object) -> bool:
     return not hasattr(pipe, "transformer")
 
 
-def expand_everywhere(slots: Sequence[Slot], texts: Sequence[str]) -> dict[tuple[int, str], Expanded]:
-    """Expand each text for each slot, all as of one moment and with one version of each reference."""
+def expand_everywhere(
+    slots: Sequence[Slot], texts: Sequence[str], versions: dict[str, Any]
+) -> dict[tuple[int, str], Expanded]:
+    """Expand each text for each slot, all as of one moment and with one version of each reference.
+
+    Those versions are put into `versions`.
+    """
     plain = dict.fromkeys(text.original if isinstance(text, Expanded) else text for text in texts)
     with LOCK:
         found = [(slot, text, slot.tokenizer.find(text)) for slot in slots for text in plain]
-    versions: dict[str, Any] = {}
     expansions = {
         (id(slot.tokenizer), text): slot.tokenizer.resolve(text, hits, versions) for slot, text, hits in found
     }
@@ -58,7 +62,7 @@ def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
             return stock(pipe, *args, **kwargs)
         bound = signature.bind(pipe, *args, **kwargs)
         texts = _texts([*bound.arguments.items(), *kwargs.items()])
-        call = Call(can_extend(pipe), expand_everywhere(slots, texts))
+        call = Call(can_extend(pipe), expand_everywhere(slots, texts, {}))
         token = CALL.set(call)
         try:
             with ExitStack() as stack:
@@ -98,17 +102,11 @@ def _by_windows(stock: Callable[..., Any], bound: inspect.BoundArguments, call: 
     if call.count == 1:
         return results[0]
     if odd := [name for name in _GIVEN if whole.get(name) is not None and name not in given]:
-        raise BadValueError(
-            f"{odd[0]} cannot be padded to match a long prompt. Give it whole windows of {size}."
-        )
-    return (
-        _joined(results) if torch.is_tensor(results[0]) else tuple(map(_joined, zip(*results, strict=True)))
-    )
+        raise BadValueError(f"{odd[0]} cannot be padded to match a long prompt. Give it whole windows of {size}.")
+    return _joined(results) if torch.is_tensor(results[0]) else tuple(map(_joined, zip(*results, strict=True)))
 
 
-def _window_arguments(
-    whole: dict[str, Any], given: dict[str, tuple[torch.Tensor, ...]], window: int
-) -> dict[str, Any]:
+def _window_arguments(whole: dict[str, Any], given: dict[str, tuple[torch.Tensor, ...]], window: int) -> dict[str, Any]:
     """Where the caller gave tensors, pass this window of them, or an empty prompt past their end."""
     arguments = dict(whole)
     for name, parts in given.items():

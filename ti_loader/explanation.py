@@ -51,30 +51,28 @@ class Explanation:
     def _repr_html_(self) -> str:
         text, position = "", 0
         for use in self.fired:
-            text += f"{escape(self.prompt[position : use.start])}<mark>{escape(self.prompt[use.start : use.end])}</mark>"
+            before, trigger = self.prompt[position : use.start], self.prompt[use.start : use.end]
+            text += f"{escape(before)}<mark>{escape(trigger)}</mark>"
             position = use.end
+        text += escape(self.prompt[position:])
         items = "".join(f"<li>{escape(line)}</li>" for line in self._lines())
-        return f"<p><code>{text}{escape(self.prompt[position:])}</code></p><p>{escape(self._summary())}</p><ul>{items}</ul>"
+        return f"<p><code>{text}</code></p><p>{escape(self._summary())}</p><ul>{items}</ul>"
 
 
 def explain(pipe: object, prompt: str) -> Explanation:
     if not isinstance(prompt, str):
         raise BadValueError(f"explain_prompt takes one prompt as text, not a {type(prompt).__name__}.")
     slots = require_slots(pipe)
-    expansions = list(expand_everywhere(slots, [prompt]).values())
+    expansions = list(expand_everywhere(slots, [prompt], {}).values())
     # The tokenizers can count differently, and the one that needs the most windows decides.
     cuts = [slot.tokenizer.windows(text) for slot, text in zip(slots, expansions, strict=True)]
-    windows, text = max(
-        zip(cuts, expansions, strict=True), key=lambda pair: (len(pair[0]), len(pair[1].hits))
-    )
+    windows, text = max(zip(cuts, expansions, strict=True), key=lambda pair: (len(pair[0]), len(pair[1].hits)))
     size = slots[0].tokenizer.model_max_length - 2
     tokens = sum(map(len, windows))
     extends = can_extend(pipe) and bool(text.hits)
     windows = windows if extends else [[token for window in windows for token in window]]
     learned = {token for hit in text.hits for token in hit.ids}
-    places = [
-        (w, p) for w, ids in enumerate(windows, 1) for p, token in enumerate(ids, 1) if token in learned
-    ]
+    places = [(w, p) for w, ids in enumerate(windows, 1) for p, token in enumerate(ids, 1) if token in learned]
     fired, used = [], 0
     for hit in text.hits:
         fired.append(Firing(hit.entry.trigger, hit.start, hit.end, len(hit.ids), *places[used]))

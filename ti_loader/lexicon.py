@@ -42,7 +42,9 @@ class Entry:
 
     def other_names(self) -> list[tuple[str, tuple[int, ...]]]:
         """The keys that fire only while no trigger claims them, each with its ids."""
-        names = [(name, (row,)) for name, row in zip(self.row_triggers, self.ids, strict=False)]
+        names: list[tuple[str, tuple[int, ...]]] = [
+            (name, (row,)) for name, row in zip(self.row_triggers, self.ids, strict=False)
+        ]
         if self.alias:
             names.append((self.alias, self.ids))
         return [(triggers.key_of(name), ids) for name, ids in names]

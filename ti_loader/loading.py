@@ -56,9 +56,7 @@ def _place(
 
     def check(embedding: Embedding, named: bool) -> None:
         # Loading a folder again is no clash with itself.
-        _check(
-            embedding, slots, replace=replace or (not named and _is_loaded(embedding, slots)), shadow=shadow
-        )
+        _check(embedding, slots, replace=replace or (not named and _is_loaded(embedding, slots)), shadow=shadow)
 
     embeddings, skipped = reading.select(check)
     parts = [parts_for(embedding, slots) for embedding in embeddings]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, wraps
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -56,9 +56,7 @@ class TextualInversionLoaderMixin:
         reading = _read(slots, embedding_path_dict_or_list, boto3_session)
         return loading.load(slots, reading, replace=allow_replacement, shadow=allow_replacement)
 
-    def add_textual_inversion_embedding(
-        self, token: str, embedding: torch.Tensor | Sequence[torch.Tensor]
-    ) -> None:
+    def add_textual_inversion_embedding(self, token: str, embedding: torch.Tensor | Sequence[torch.Tensor]) -> None:
         """Load `[D]` or `[N, D]` vectors, or one tensor for each encoder, in place of any under `token`."""
         vectors = embedding.vectors if isinstance(embedding, Embedding) else embedding
         loading.load(require_slots(self), read_sources(Embedding(token, vectors)), replace=True, shadow=False)
@@ -103,6 +101,7 @@ class TextualInversionLoaderMixin:
         *,
         dtype: str | None = None,
         device: str | None = None,
+        cache_size: int = 64,
     ) -> None:
         """Run the CLIP encoders on ONNX Runtime. Embeddings can still come and go.
 
@@ -111,16 +110,17 @@ class TextualInversionLoaderMixin:
             dtype: `"float32"`, `"float16"` or `"int8"`. By default that of `folder`; without one, float16
                 on CUDA and float32 on the CPU.
             device: `"cpu"`, `"cuda"` or `"cuda:N"`. By default, where the encoder runs now.
+            cache_size: How many windows' results are kept, such as a negative prompt's.
         """
         from ti_loader.onnx.pipeline import enable
 
-        enable(self, folder, dtype=dtype, device=device)
+        enable(self, folder, dtype=dtype, device=device, cache_size=cache_size)
 
     def disable_onnx_text_encoder(self) -> None:
         """Run the CLIP encoders on PyTorch again."""
         for slot in find_slots(self):
-            if runner := vars(slot.encoder).get("_ti_runner"):
-                runner.remove()
+            call = slot.encoder._compiled_call_impl
+            slot.encoder._compiled_call_impl = getattr(call, "before_onnx", call)
 
     def load_textual_inversion(
         self,
@@ -204,13 +204,9 @@ def attach(pipeline: Any) -> Any:
     Example:
         >>> pipe = attach(AutoPipelineForText2Image.from_pretrained(model))
     """
-    if isinstance(pipeline, type) or not any(
-        hasattr(pipeline, name) for name in ("tokenizer", "tokenizer_2")
-    ):
-        raise BadValueError(
-            f"attach takes a pipeline with a tokenizer, and this {type(pipeline).__name__} has none."
-        )
+    if isinstance(pipeline, type) or not any(hasattr(pipeline, name) for name in ("tokenizer", "tokenizer_2")):
+        raise BadValueError(f"attach takes a pipeline with a tokenizer, and this {type(pipeline).__name__} has none.")
     find_slots(pipeline)
     if not isinstance(pipeline, TextualInversionLoaderMixin):
-        pipeline.__class__ = _attached_class(type(pipeline))
+        pipeline.__class__ = _attached_class(cast(type, type(pipeline)))
     return pipeline

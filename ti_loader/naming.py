@@ -30,9 +30,7 @@ def joined(first: Sequence[Embedding], second: Sequence[Embedding]) -> list[Embe
 
 def renamed(embeddings: Sequence[Embedding], trigger: str, source: str) -> list[Embedding]:
     """Give a source the caller's name. A name like `<s0><s1>` gives each row, or each embedding, its own."""
-    names = (
-        re.findall(_BRACKETED, trigger) if re.fullmatch(rf"(?:{_BRACKETED}\s*){{2,}}", trigger) else [trigger]
-    )
+    names = re.findall(_BRACKETED, trigger) if re.fullmatch(rf"(?:{_BRACKETED}\s*){{2,}}", trigger) else [trigger]
     by_key = {key_of(embedding.trigger): embedding for embedding in embeddings}
     if len(embeddings) > 1 and all(key_of(name) in by_key for name in names):
         embeddings = [by_key[key_of(name)] for name in names]
@@ -41,9 +39,7 @@ def renamed(embeddings: Sequence[Embedding], trigger: str, source: str) -> list[
         rows = zip(names, *whole.vectors, strict=True)
         return [Embedding(name, parts, layout=whole.layout, source=whole.source) for name, *parts in rows]
     if len(embeddings) != len(names):
-        held = ", ".join(
-            f"{embedding.trigger!r} ({embedding.shapes[0][0]} vectors)" for embedding in embeddings[:5]
-        )
+        held = ", ".join(f"{embedding.trigger!r} ({embedding.shapes[0][0]} vectors)" for embedding in embeddings[:5])
         raise BadValueError(
             f"{trigger!r} gives {len(names)} name(s), but {source} holds {held}{', ...' * (len(embeddings) > 5)}. "
             "Give one name for each, pick one by its own trigger, or load it without a name."

@@ -64,6 +64,4 @@ def use_registry(slots: Sequence[Slot], registry: Registry | None, max_loaded: i
         if registry is not None:
             make_room(slots, [1] * len(slots))
         for index, slot in enumerate(slots):
-            slot.tokenizer.references = (
-                None if registry is None else References(registry, slots, index, max_loaded)
-            )
+            slot.tokenizer.references = None if registry is None else References(registry, slots, index, max_loaded)

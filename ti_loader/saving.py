@@ -25,23 +25,21 @@ def live_rows(slot: Slot, ids: list[int]) -> torch.Tensor:
     return rows
 
 
-def _shallow(module: M) -> M:
-    """A copy that shares every weight, and in which a child can be replaced."""
+def shallow_copy(module: M) -> M:
+    """A copy that shares every weight, and in which a child, a weight or a hook can be replaced."""
     twin = copy.copy(module)
-    vars(twin).update(_modules=dict(module._modules), _parameters=dict(module._parameters))
+    vars(twin).update({name: value.copy() for name, value in vars(module).items() if isinstance(value, dict)})
     return twin
 
 
 def _with_table(encoder: Encoder, rows: torch.Tensor) -> Encoder:
-    twin = _shallow(encoder)
+    twin = shallow_copy(encoder)
     twin.config = copy.deepcopy(encoder.config)
     twin.config.vocab_size = len(rows)
     if trunk(encoder) is not encoder:
-        twin.text_model = _shallow(trunk(encoder))
-    embeddings = trunk(twin).embeddings = _shallow(trunk(encoder).embeddings)
-    if (
-        type(token_table(encoder)) is nn.Embedding
-    ):  # Of an encoder with an adapter, only the adapter is saved.
+        twin.text_model = shallow_copy(trunk(encoder))
+    embeddings = trunk(twin).embeddings = shallow_copy(trunk(encoder).embeddings)
+    if type(token_table(encoder)) is nn.Embedding:  # Of an encoder with an adapter, only the adapter is saved.
         embeddings.token_embedding = nn.Embedding.from_pretrained(rows)
     return twin
 
@@ -56,5 +54,5 @@ def stock_twin(pipe: Any) -> Any:
             tokenizer, ids = slot.tokenizer.as_stock(compact=True)
             setattr(twin, f"tokenizer{slot.suffix}", tokenizer)
             if len(ids) != len(slot.tokenizer) or slot.table.blocks:
-                setattr(twin, f"text_encoder{slot.suffix}", _with_table(slot.encoder, live_rows(slot, ids)))
+                setattr(twin, slot.name, _with_table(slot.encoder, live_rows(slot, ids)))
     return twin

@@ -29,6 +29,10 @@ class Slot:
     table: Table
 
     @property
+    def name(self) -> str:
+        return f"text_encoder{self.suffix}"
+
+    @property
     def width(self) -> int:
         return int(trunk(self.encoder).embeddings.position_embedding.embedding_dim)
 
@@ -132,9 +136,7 @@ def require_slots(pipe: object) -> list[Slot]:
 def pair(suffix: str, stock: CLIPTokenizer, encoder: Encoder) -> Slot:
     """Pair a tokenizer with an encoder. One that serves another encoder is copied, with its embeddings."""
     with LOCK:
-        tokenizer = (
-            stock if isinstance(stock, MultiTokenCLIPTokenizer) else MultiTokenCLIPTokenizer.adopt(stock)
-        )
+        tokenizer = stock if isinstance(stock, MultiTokenCLIPTokenizer) else MultiTokenCLIPTokenizer.adopt(stock)
         slot = Slot(suffix, tokenizer, encoder, Table.of(encoder))
         if tokenizer.table is slot.table:
             return slot
@@ -178,6 +180,4 @@ def _read_saved_rows(slot: Slot, entries: Sequence[Entry]) -> None:
         )
     rows = slot.table.read(slot.encoder, torch.tensor(ids)).split([len(entry.ids) for entry in entries])
     for entry, vectors in zip(entries, rows, strict=True):
-        entry.embedding = Embedding(
-            entry.trigger, vectors, alias=entry.alias, row_triggers=entry.row_triggers
-        )
+        entry.embedding = Embedding(entry.trigger, vectors, alias=entry.alias, row_triggers=entry.row_triggers)

@@ -10,7 +10,7 @@ import torch
 
 from ti_loader import formats, naming
 from ti_loader.embedding import Embedding, checked_trigger
-from ti_loader.errors import AccessError, BadValueError, NotFoundError, TILoaderError
+from ti_loader.errors import AccessError, BadValueError, NotFoundError
 from ti_loader.parallel import each
 from ti_loader.storage import Blob, open_blob
 from ti_loader.triggers import key_of
@@ -84,16 +84,12 @@ def read_embeddings(source: Sources, *, boto3_session: "Session | None" = None) 
     return embeddings
 
 
-def read_sources(
-    sources: Sources, *, boto3_session: "Session | None" = None, two_files: bool = True
-) -> Reading:
+def read_sources(sources: Sources, *, boto3_session: "Session | None" = None, two_files: bool = True) -> Reading:
     """Read everything that the caller named. With `two_files`, look for the second half of an SDXL file."""
     requests = [
         (
             trigger,
-            open_blob(os.fsdecode(source), boto3_session)
-            if isinstance(source, str | os.PathLike)
-            else source,
+            open_blob(os.fsdecode(source), boto3_session) if isinstance(source, str | os.PathLike) else source,
         )
         for trigger, source in _requests(sources)
     ]
@@ -182,9 +178,7 @@ def _with_halves_joined(items: list[Item]) -> list[Item]:
         name = os.path.basename(source)
         second = by_source.get(source.removesuffix(name) + (naming.second_file(name) or "\0"))
         if second and first.embeddings:
-            half = replace(
-                first.embeddings[0], vectors=first.embeddings[0].vectors[:1]
-            )  # It may be whole already.
+            half = replace(first.embeddings[0], vectors=first.embeddings[0].vectors[:1])  # It may be whole already.
             if whole := naming.joined([half, *first.embeddings[1:]], second.embeddings):
                 first.embeddings, second.embeddings = whole, []
     return items

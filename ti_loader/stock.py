@@ -36,16 +36,12 @@ def load(pipe: Any, sources: Any, token: Any, tokenizer: Any, text_encoder: Any,
     if slot is None:
         StockLoader.load_textual_inversion(pipe, sources, token, tokenizer, text_encoder, **options)
         return
-    states = load_textual_inversion_state_dicts(
-        sources if isinstance(sources, list) else [sources], **options
-    )
+    states = load_textual_inversion_state_dicts(sources if isinstance(sources, list) else [sources], **options)
     tokens = token if isinstance(token, list) else [token] * (len(states) if token is None else 1)
     if len(states) == 1 < len(tokens) and isinstance(states[0], torch.Tensor):
         states = list(states[0])
     if len(states) != len(tokens):
-        raise BadValueError(
-            f"There are {len(states)} embeddings but {len(tokens)} tokens. Give one for each."
-        )
+        raise BadValueError(f"There are {len(states)} embeddings but {len(tokens)} tokens. Give one for each.")
     named = zip(*StockLoader._retrieve_tokens_and_embeddings(tokens, states, slot.tokenizer), strict=True)
     reading = read_sources([Embedding(trigger, vectors) for trigger, vectors in named])
     loading.load([slot], reading, replace=False, shadow=False)

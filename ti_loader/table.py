@@ -58,7 +58,7 @@ class _Overlay:
 
     def write(self, ids: torch.Tensor, vectors: torch.Tensor, end: int) -> None:
         rows, written = self.store
-        if missing := end - self.start - len(rows):
+        if (missing := end - self.start - len(rows)) > 0:
             rows, written = (
                 nn.functional.pad(rows, (0, 0, 0, missing)),
                 nn.functional.pad(written, (0, missing)),
@@ -67,13 +67,9 @@ class _Overlay:
         written[ids - self.start] = True
         self.store = rows, written
 
-    def apply(self, ids: torch.Tensor, found: torch.Tensor, size: int) -> torch.Tensor:
-        """Correct `found`, the rows that a table of `size` rows gave for `ids`."""
-        rows, written = self.store
-        ids = ids.cpu()
-        index = (ids - self.start).clamp(min=0)
-        ours = (ids >= size) | (ids >= self.start) & written[index]
-        return torch.where(ours[..., None].to(found.device), rows[index].to(found), found)
+    def holds(self, ids: torch.Tensor, size: int) -> torch.Tensor:
+        """Which of these ids, on the CPU, a table of `size` rows must not answer."""
+        return (ids >= size) | (ids >= self.start) & self.store[1][(ids - self.start).clamp(min=0)]
 
     def _before(self, module: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
         safe: Any = inputs[0].clamp(max=module.weight.shape[0] - 1)
@@ -81,7 +77,9 @@ class _Overlay:
         return safe  # type: ignore[no-any-return]
 
     def _after(self, module: Any, inputs: tuple[Any], output: torch.Tensor) -> torch.Tensor:
-        return self.apply(inputs[0].unclamped, output, module.weight.shape[0])
+        ids = inputs[0].unclamped.cpu()
+        ours = self.holds(ids, module.weight.shape[0])[..., None].to(output.device)
+        return torch.where(ours, self.store[0][(ids - self.start).clamp(min=0)].to(output), output)
 
 
 class Table:
@@ -155,23 +153,28 @@ class Table:
         overlay.follow(module)
         self.overlay = overlay
 
+    def supply(self, encoder: Encoder, start: int, rows: torch.Tensor) -> None:
+        """Give an encoder that has no weights its `[N, D]` rows from `start` on."""
+        self.overlay = _Overlay(token_table(encoder), start)
+        self.overlay.write(torch.arange(start, start + len(rows)), rows, start + len(rows))
+
     @torch.no_grad()
     def read(self, encoder: Encoder, ids: torch.Tensor) -> torch.Tensor:
         """The `[N, D]` rows that the encoder would use for `[N]` ids, on the CPU."""
         module = token_table(encoder)
-        if self.overlay and bool((ids >= module.weight.shape[0]).all()):
+        if self.overlay and bool(self.overlay.holds(ids, module.weight.shape[0]).all()):
             return self.overlay.store[0][ids - self.overlay.start].to(module.weight.dtype)
-        if _is_resident(encoder) or not _is_offloaded(encoder):
+        if _is_resident(encoder) or not is_group_offloaded(encoder):
             rows: torch.Tensor = module(ids.to(module.weight.device))
             return rows.cpu()
         # Only a forward pass makes the offload hooks bring the weights in.
         seen: dict[int, torch.Tensor] = {}
         column = ids[:, None].to(get_module_execution_device(encoder))
         with module.register_forward_hook(lambda _, inputs, rows: seen.update({inputs[0].shape[1]: rows})):
-            vars(encoder).get("_ti_torch_forward", encoder)(column)
+            encoder.forward(column)
         return seen[1][:, 0].cpu()
 
 
-def _is_offloaded(encoder: Encoder) -> bool:
+def is_group_offloaded(model: nn.Module) -> bool:
     """Whether group offload holds the weights. It hooks the modules above the table, not the table."""
-    return any("_diffusers_hook" in vars(module) for module in encoder.modules())
+    return any("_diffusers_hook" in vars(module) for module in model.modules())

@@ -1,20 +1,29 @@
 """A CLIP tokenizer in which one trigger stands for several tokens."""
 
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol, cast
 
-from tokenizers import AddedToken
+import torch
+from tokenizers import AddedToken, Tokenizer
 
 # Diffusers looks for PreTrainedTokenizerFast here when a model_index.json names this module.
 from transformers import BatchEncoding, CLIPTokenizer, PreTrainedTokenizerFast  # noqa: F401
 
-from ti_loader import lexicon, scopes, tokenizer_state, windows
+from ti_loader import lexicon, scopes, tokenizer_state
 from ti_loader.embedding import MAX_VECTORS, checked_trigger
 from ti_loader.errors import BadValueError
 from ti_loader.expansion import RESERVED, Expanded, Label, collapse, expand, reserved_token, sampled
 from ti_loader.lexicon import LOCK, Entry, Hit, Lexicon
 from ti_loader.triggers import key_of
+from ti_loader.windows import CALL, Call, cut
+
+
+class Resolver(Protocol):
+    """Adds to a text's hits those that are not loaded yet."""
+
+    def __call__(self, text: str, hits: list[Hit], versions: dict[str, Any]) -> list[Hit]: ...
+    def moved(self, slot: Any) -> "Resolver": ...
 
 
 class MultiTokenCLIPTokenizer(CLIPTokenizer):
@@ -31,7 +40,11 @@ class MultiTokenCLIPTokenizer(CLIPTokenizer):
     """
 
     table: object = None  # The table that the entries' ids point into.
-    references: Callable[[str, list[Hit], dict[str, Any]], list[Hit]] | None = None
+    references: Resolver | None = None
+    lexicon: Lexicon
+    labels: dict[int, Label]
+    _tokenizer: Tokenizer
+    _foreign: tuple[Tokenizer, dict[int, AddedToken]] | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -51,11 +64,7 @@ class MultiTokenCLIPTokenizer(CLIPTokenizer):
         for entry in entries:
             self.label(entry)
             self.lexicon.add(entry)
-        return self  # type: ignore[no-any-return]
-
-    lexicon: Lexicon
-    labels: dict[int, Label]
-    _foreign: tuple[object, dict[int, AddedToken]] | None
+        return cast(MultiTokenCLIPTokenizer, self)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"table": None, "references": None, "_foreign": None}
@@ -101,21 +110,19 @@ class MultiTokenCLIPTokenizer(CLIPTokenizer):
         expanded = self.expanded(text)
         if not vector_shuffle and prop_tokens_to_load == 1:
             return expanded
-        return expand(
-            expanded.original, sampled(expanded.hits, vector_shuffle, prop_tokens_to_load), self.lexicon
-        )
+        return expand(expanded.original, sampled(expanded.hits, vector_shuffle, prop_tokens_to_load), self.lexicon)
 
-    def __call__(  # type: ignore[override]
+    def __call__(
         self, *args: Any, vector_shuffle: bool = False, prop_tokens_to_load: float = 1.0, **kwargs: Any
     ) -> BatchEncoding:
         """As `CLIPTokenizer`, with the two options of `replace_placeholder_tokens_in_text`."""
-        return super().__call__(*args, sampling=(vector_shuffle, prop_tokens_to_load), **kwargs)
+        return cast(BatchEncoding, super().__call__(*args, sampling=(vector_shuffle, prop_tokens_to_load), **kwargs))
 
-    def encode(  # type: ignore[override]
+    def encode(
         self, *args: Any, vector_shuffle: bool = False, prop_tokens_to_load: float = 1.0, **kwargs: Any
     ) -> list[int]:
         """As `CLIPTokenizer`, with the two options of `replace_placeholder_tokens_in_text`."""
-        return super().encode(*args, sampling=(vector_shuffle, prop_tokens_to_load), **kwargs)
+        return cast(list[int], super().encode(*args, sampling=(vector_shuffle, prop_tokens_to_load), **kwargs))
 
     def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> tuple[str, ...]:
         """Save as a stock `CLIPTokenizer` with the same ids. This class reads its triggers back."""
@@ -126,9 +133,7 @@ class MultiTokenCLIPTokenizer(CLIPTokenizer):
     def as_stock(self, *, compact: bool) -> tuple[CLIPTokenizer, list[int]]:
         """A stock tokenizer with the loaded triggers as added tokens, and the live id behind each id."""
         with LOCK:
-            backend, note, ids = tokenizer_state.write(
-                self._tokenizer, self.lexicon.entries.values(), compact=compact
-            )
+            backend, note, ids = tokenizer_state.write(self._tokenizer, self.lexicon.entries.values(), compact=compact)
         stock = CLIPTokenizer.__new__(CLIPTokenizer)
         notes = {tokenizer_state.STATE_KEY: note} if note["triggers"] else {}
         vars(stock).update(vars(self), _tokenizer=backend, init_kwargs=self.init_kwargs | notes)
@@ -171,27 +176,35 @@ class MultiTokenCLIPTokenizer(CLIPTokenizer):
             if text.owner is self.lexicon:
                 return text
             text = text.original
-        call = windows.CALL.get()
+        call = CALL.get()
         known: Expanded | None = call.expansions.get((id(self), text)) if call else None
         return self.resolve(text, self.find(text), {}) if known is None else known
 
     def windows(self, text: Expanded) -> list[list[int]]:
         """The prompt's ids without start and end tokens. Only a prompt with a trigger is cut."""
         ids = self.encode(text, add_special_tokens=False, verbose=False)
-        return windows.cut(ids, text.hits, self.model_max_length - 2) if text.hits else [ids]
+        return cut(ids, text.hits, self.model_max_length - 2) if text.hits else [ids]
+
+    def framed(self, rows: Sequence[list[int]], length: int) -> BatchEncoding:
+        """Tensors of `length` ids a row: the start token, as much of the row as fits, the end token and padding."""
+        start, end, pad = self.bos_token_id, self.eos_token_id, self.pad_token_id
+        ids = [[start, *row[: length - 2], end] for row in rows]
+        mask = [[1] * len(row) + [0] * (length - len(row)) for row in ids]
+        padded = [row + [pad] * (length - len(row)) for row in ids]
+        return BatchEncoding({"input_ids": torch.tensor(padded), "attention_mask": torch.tensor(mask)})
 
     # Where transformers calls in.
 
     @property
     def added_tokens_decoder(self) -> dict[int, AddedToken]:
         # Diffusers reads this for every word of a prompt, and takes any token in it for one of its own.
-        if self.__dict__.get("_foreign") is None or self._foreign[0] is not self._tokenizer:  # type: ignore[index]
+        if self._foreign is None or self._foreign[0] is not self._tokenizer:
             added = self._tokenizer.get_added_tokens_decoder()
             foreign = {i: token for i, token in added.items() if not token.content.startswith(RESERVED)}
             self._foreign = self._tokenizer, foreign
-        return dict(self._foreign[1])  # type: ignore[index]
+        return dict(self._foreign[1])
 
-    def _add_tokens(self, new_tokens: list[str | AddedToken], special_tokens: bool = False) -> int:
+    def _add_tokens(self, new_tokens: Any, special_tokens: bool = False) -> int:
         with LOCK:
             self._foreign = None
             return super()._add_tokens(new_tokens, special_tokens)
@@ -220,7 +233,7 @@ class MultiTokenCLIPTokenizer(CLIPTokenizer):
         text_pair = self.replace_placeholder_tokens_in_text(text_pair, *sampling)
         prompts = _flat(text) + _flat(text_pair)
         hits = [hit for prompt in prompts for hit in prompt.hits]
-        call = windows.CALL.get()
+        call = CALL.get()
         if call and call.can_extend and options.get("return_tensors") and (hits or call.window):
             return self._encode_window(prompts, call, options)
         with LOCK:
@@ -232,19 +245,13 @@ class MultiTokenCLIPTokenizer(CLIPTokenizer):
                 weakref.finalize(result["input_ids"], hits.clear)  # The rows stay while the ids do.
         return result
 
-    def _encode_window(
-        self, prompts: Sequence[Expanded], call: "windows.Call", options: Any
-    ) -> BatchEncoding:
+    def _encode_window(self, prompts: Sequence[Expanded], call: Call, options: Any) -> BatchEncoding:
         cuts = [self.windows(prompt) for prompt in prompts]
         call.count = max(call.count, *map(len, cuts))
-        room = options["max_length"] - 2 if options["truncation_strategy"] != "do_not_truncate" else None
-        rows = [cut[call.window][:room] if call.window < len(cut) else [] for cut in cuts]
-        return self.pad(
-            {"input_ids": [[self.bos_token_id, *row, self.eos_token_id] for row in rows]},
-            padding=options["padding_strategy"],
-            max_length=options["max_length"],
-            return_tensors=options["return_tensors"],
-        )
+        rows = [windows[call.window] if call.window < len(windows) else [] for windows in cuts]
+        if options["padding_strategy"] == "max_length":
+            return self.framed(rows, options["max_length"])
+        return self.framed(rows, max(map(len, rows)) + 2)
 
 
 def _flat(text: Any) -> list[Expanded]:

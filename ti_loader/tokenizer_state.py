@@ -86,9 +86,9 @@ def read(backend: Tokenizer, note: Mapping[str, Any]) -> tuple[Tokenizer, list[E
     entries = []
     for record in note["triggers"]:
         key, tokens = key_of(record["trigger"]), record["tokens"]
-        ids = tuple(map(backend.token_to_id, tokens))
+        ids = tuple(found for found in map(backend.token_to_id, tokens) if found is not None)
         grown = tokens[0] == key and backend.token_to_id(f"{key}_{len(tokens)}") is not None
-        if None not in ids and not grown:
+        if len(ids) == len(tokens) and not grown:
             names = {"alias": record["alias"], "row_triggers": tuple(record["row_triggers"])}
             entries.append(Entry(record["trigger"], key, ids, saved=record["learned"], **names))
     ours = {token for entry in entries for token in entry.ids}

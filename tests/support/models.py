@@ -86,13 +86,9 @@ def _scheduler(**options):
 
 
 def _t5():
-    pieces = [(p, 0.0) for p in ("<pad>", "</s>", "<unk>")] + [
-        (c, -1.0) for c in "▁<>abcdefghijklmnopqrstuvwxyz"
-    ]
+    pieces = [(p, 0.0) for p in ("<pad>", "</s>", "<unk>")] + [(c, -1.0) for c in "▁<>abcdefghijklmnopqrstuvwxyz"]
     tok = transformers.T5Tokenizer(vocab=pieces, extra_ids=0, model_max_length=512)
-    config = transformers.T5Config(
-        vocab_size=len(tok), d_model=96, d_kv=8, d_ff=16, num_layers=1, num_heads=2
-    )
+    config = transformers.T5Config(vocab_size=len(tok), d_model=96, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
     return tok, transformers.T5EncoderModel(config).eval()
 
 

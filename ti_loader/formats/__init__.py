@@ -70,9 +70,7 @@ def read(file: File, *, named: bool = True, trigger: str | None = None) -> list[
         raise
     except Exception as error:  # Zip, pickle, JSON, zlib and Pillow each have many ways to reject damage.
         cause = " ".join(str(error).split())[:200] or type(error).__name__
-        raise BadValueError(
-            f"{file.location} is damaged or cut short ({cause}). Download it again."
-        ) from error
+        raise BadValueError(f"{file.location} is damaged or cut short ({cause}). Download it again.") from error
 
 
 def _named(draft: Draft, stem: str, source: str, named: bool, is_picture: bool) -> Embedding:
@@ -80,27 +78,17 @@ def _named(draft: Draft, stem: str, source: str, named: bool, is_picture: bool) 
     trigger = draft.trigger
     if trigger is None:
         trigger = stored if stored and (is_picture or (stored[0], stored[-1]) == ("<", ">")) else stem
-    alias = (
-        stored if named and stored and stored.isprintable() and key_of(stored) != key_of(trigger) else None
-    )
+    alias = stored if named and stored and stored.isprintable() and key_of(stored) != key_of(trigger) else None
     layout = "a1111-image" if is_picture else draft.layout
-    return Embedding(
-        trigger, draft.vectors, alias=alias, row_triggers=draft.row_triggers, layout=layout, source=source
-    )
+    return Embedding(trigger, draft.vectors, alias=alias, row_triggers=draft.row_triggers, layout=layout, source=source)
 
 
 def write(embedding: Embedding) -> bytes:
     """Safetensors that A1111, ComfyUI and diffusers read: one key for one encoder, `clip_l` and `clip_g` for two."""
     key = key_of(embedding.trigger)  # Diffusers finds the later vectors only under a lower-case token.
-    keys = (
-        ["clip_l", "clip_g"]
-        if len(embedding.vectors) > 1
-        else ["emb_params" if layouts.is_reserved(key) else key]
-    )
+    keys = ["clip_l", "clip_g"] if len(embedding.vectors) > 1 else ["emb_params" if layouts.is_reserved(key) else key]
     if len(embedding.vectors) > len(keys):
-        raise BadValueError(
-            f"{embedding.label} has {len(embedding.vectors)} parts, and no model has more than 2."
-        )
+        raise BadValueError(f"{embedding.label} has {len(embedding.vectors)} parts, and no model has more than 2.")
     metadata = {layouts.TRIGGER_KEY: embedding.trigger}
     if embedding.row_triggers:
         metadata[layouts.ROWS_KEY] = json.dumps(embedding.row_triggers)

@@ -23,9 +23,7 @@ def _look_alike(head: bytes) -> Refusal:
         return Refusal(_MANGLED)
     if head.startswith(b"\x80"):
         return Refusal("is a plain pickle, which cannot be read safely. Save its tensors as safetensors.")
-    return NoEmbedding(
-        "is not a safetensors file, a torch file or a picture. Check that it is the right file."
-    )
+    return NoEmbedding("is not a safetensors file, a torch file or a picture. Check that it is the right file.")
 
 
 def load(read: Callable[[int, int], bytes], size: int, *, strips: bool) -> tuple[Any, bool]:

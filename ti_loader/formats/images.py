@@ -61,7 +61,7 @@ def _key(length: int) -> np.ndarray:
     powers = np.full(length, 1664525, np.uint32)
     powers[0] = 1
     states = powers.cumprod(dtype=np.uint32).cumsum(dtype=np.uint32) * np.uint32(1013904223)
-    return (states % 255 % 16).astype(np.uint8)
+    return np.asarray(states % 255 % 16, np.uint8)
 
 
 def _from_strips(data: bytes) -> bytes:
@@ -69,7 +69,7 @@ def _from_strips(data: bytes) -> bytes:
         picture = Image.open(io.BytesIO(data), formats=["PNG", "WEBP", "AVIF", "JPEG"])
     limits.check("its pixels number", picture.width * picture.height, limits.MAX_PIXELS)
     pixels = np.asarray(picture.convert("RGB"))
-    lit = pixels.all(axis=2)
+    lit = np.asarray(pixels.all(axis=2))
     rows, columns = np.flatnonzero(lit.any(axis=1)), np.flatnonzero(lit.any(axis=0))
     if not rows.size:
         raise NoEmbedding(_PLAIN)

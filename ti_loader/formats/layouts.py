@@ -125,11 +125,7 @@ def _slots(contents: Contents, metadata: Contents) -> list[Draft]:
             if unknown := [key for key in _tensor_keys(contents) if key not in keys]:
                 raise Refusal(f"holds {unknown[0][:80]!r} beside {present[0]!r}, and no known layout does.")
             vectors = tuple(contents[key] for key in present)
-            count = (
-                min(len(torch.atleast_2d(vectors[0])), limits.MAX_EMBEDDINGS)
-                if layout == "text_encoders_N"
-                else 0
-            )
+            count = min(len(torch.atleast_2d(vectors[0])), limits.MAX_EMBEDDINGS) if layout == "text_encoders_N" else 0
             return [Draft(layout, vectors, row_triggers=[f"<s{row}>" for row in range(count)])]
     return []
 

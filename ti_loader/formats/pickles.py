@@ -49,10 +49,11 @@ _ALLOWED = {
     "torch._utils._rebuild_parameter",
     "torch._utils._rebuild_device_tensor_from_numpy",
     *(f"torch.{name}" for name in ("float16", "bfloat16", "float32", "float64", "int32", "int64")),
-    *(f"torch.{name}Storage" for name in "Half BFloat16 Float Double Long Int Short Char Byte Bool".split()),
+    *(f"torch.{name}Storage" for name in ("Half", "BFloat16", "Float", "Double")),
+    *(f"torch.{name}Storage" for name in ("Long", "Int", "Short", "Char", "Byte", "Bool")),
 }
 # Torch must know these to let a pickle set their state. The screen keeps a pickle from naming them.
-_BUILT = [np.ndarray, *(type(np.dtype(code)) for code in ("f2", "f4", "f8", "i4", "i8"))]
+_BUILT: list[type] = [np.ndarray, *(type(np.dtype(code)) for code in ("f2", "f4", "f8", "i4", "i8"))]
 _SAFE_GLOBALS: list[Any] = [
     *((value, name) for name, value in _STAND_INS.items()),
     *((kind, f"ti_loader.{kind.__name__}") for kind in _BUILT),
@@ -94,9 +95,7 @@ def _screen(stream: io.BytesIO) -> None:
         elif name == "MARK":
             stacks.append([])
         elif name == "PROTO" and argument not in (2, 3):
-            raise Refusal(
-                f"uses pickle protocol {argument}, which torch cannot read safely. Save it as safetensors."
-            )
+            raise Refusal(f"uses pickle protocol {argument}, which torch cannot read safely. Save it as safetensors.")
         elif name == "GLOBAL" and (called := str(argument).replace(" ", ".")) not in _ALLOWED:
             raise Refusal(
                 f"is a pickle that calls {called[:80]!r}, which no embedding needs. It is a checkpoint or it is "
@@ -119,9 +118,7 @@ def _screen_zip(data: bytes) -> None:
         limits.check("its unpacked size is", sum(member.file_size for member in members), limits.MAX_INFLATED)
         pickles = [member for member in members if member.filename.lower().endswith("/data.pkl")]
         if len(pickles) != 1 or any(member.filename.endswith("/constants.pkl") for member in members):
-            raise Refusal(
-                "is a zip archive, not a torch file of tensors. Unpack it and load the files inside."
-            )
+            raise Refusal("is a zip archive, not a torch file of tensors. Unpack it and load the files inside.")
         if damaged := archive.testzip():  # Torch does not check the checksums.
             raise zipfile.BadZipFile(f"wrong checksum for {damaged}")
         _screen(io.BytesIO(archive.read(pickles[0])))

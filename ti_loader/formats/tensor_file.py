@@ -38,9 +38,7 @@ class TensorFile(Mapping[str, torch.Tensor]):
         limits.check("the size of its vectors is", self._bytes_read, limits.MAX_FILE)
         if start == end:
             return torch.empty(shape, dtype=dtype)
-        return torch.frombuffer(
-            bytearray(self._read(self._start + start, self._start + end)), dtype=dtype
-        ).view(shape)
+        return torch.frombuffer(bytearray(self._read(self._start + start, self._start + end)), dtype=dtype).view(shape)
 
     def __contains__(self, key: object) -> bool:
         return key in self._header

@@ -40,9 +40,7 @@ class DiskCache:
                 write_file(self.files / key, data, durable=False)
 
     def _evict(self, target: int) -> int:
-        files = sorted(
-            ((entry.stat(), entry.path) for entry in os.scandir(self.files)), key=lambda f: f[0].st_mtime_ns
-        )
+        files = sorted(((entry.stat(), entry.path) for entry in os.scandir(self.files)), key=lambda f: f[0].st_mtime_ns)
         total = sum(status.st_size for status, _ in files)
         for status, path in files:
             if total <= target:

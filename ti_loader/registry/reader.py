@@ -2,17 +2,13 @@
 
 import difflib
 import hashlib
-import threading
 import time
 import warnings
-from collections import OrderedDict
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
-from weakref import WeakValueDictionary
 
 from ti_loader.errors import AccessError, NotFoundError, TILoaderError, UnavailableError
 from ti_loader.parallel import each
+from ti_loader.recent import Recent
 from ti_loader.registry import names
 from ti_loader.registry.cache import DiskCache
 from ti_loader.registry.record import Record, Version, blob_key
@@ -20,37 +16,6 @@ from ti_loader.storage.base import Store, Stored
 
 MAX_RECORDS = 16384
 MAX_BLOBS = 256
-T = TypeVar("T")
-
-
-class _Recent(Generic[T]):
-    """The most recently used values, with a lock for each key, so that concurrent misses share one fetch."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self._values: OrderedDict[str, T] = OrderedDict()
-        self._locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
-        self._lock = threading.Lock()
-
-    def get(self, key: str) -> T | None:
-        with self._lock:
-            if key in self._values:
-                self._values.move_to_end(key)
-            return self._values.get(key)
-
-    def refreshed(self, key: str, is_good: Callable[[T], bool], fetch: Callable[[T | None], T]) -> T:
-        if (value := self.get(key)) is not None and is_good(value):
-            return value
-        with self._lock:
-            turn = self._locks.setdefault(key, threading.Lock())
-        with turn:
-            if (value := self.get(key)) is None or not is_good(value):
-                value = fetch(value)
-                with self._lock:
-                    self._values[key] = value
-                    if len(self._values) > self.capacity:
-                        self._values.popitem(last=False)
-            return value
 
 
 @dataclass
@@ -64,9 +29,9 @@ class _Seen:
 class Reader:
     def __init__(self, store: Store, cache: DiskCache | None, refresh_seconds: float) -> None:
         self.store, self.cache, self.refresh_seconds = store, cache, refresh_seconds
-        self._records: _Recent[_Seen] = _Recent(MAX_RECORDS)
-        self._blobs: _Recent[bytes] = _Recent(MAX_BLOBS)
-        self._listing: _Recent[tuple[float, list[str]]] = _Recent(1)
+        self._records: Recent[_Seen] = Recent(MAX_RECORDS)
+        self._blobs: Recent[bytes] = Recent(MAX_BLOBS)
+        self._listing: Recent[tuple[float, list[str]]] = Recent(1)
         self._outage: tuple[float, UnavailableError] | None = None
 
     def record(self, name: str) -> Record:
@@ -96,16 +61,14 @@ class Reader:
 
     def expire(self, name: str) -> None:
         """Make the next use of a name ask the store. It waits for a fetch in flight, which may be too old."""
-
-        def expired(seen: _Seen | None) -> _Seen | None:
-            return seen and _Seen(seen.stored, seen.record, float("-inf"))
-
-        self._records.refreshed(name, lambda _: False, expired)  # type: ignore[arg-type]
+        with self._records.turn(name) as seen:
+            if seen:
+                self._records.put(name, _Seen(seen.stored, seen.record, float("-inf")))
 
     def _seen(self, name: str, since: float, *, ride_out: bool) -> _Seen:
         try:
-            return self._records.refreshed(
-                name, lambda seen: seen.asked > since, lambda old: self._fetch(name, old, ride_out)
+            return self._records.fetched(
+                name, lambda old: self._fetch(name, old, ride_out), lambda seen: seen.asked > since
             )
         except NotFoundError as error:
             raise NotFoundError(
@@ -152,7 +115,7 @@ class Reader:
                     self.cache.put(version.digest, data)
             return data
 
-        return self._blobs.refreshed(version.digest, lambda _: True, fetch)
+        return self._blobs.fetched(version.digest, fetch)
 
     def stored_blob(self, version: Version) -> bytes:
         """The store's own copy, checked."""
@@ -177,10 +140,8 @@ class Reader:
 
         since = time.monotonic() - self.refresh_seconds
         try:
-            known = self._listing.refreshed("", lambda listing: listing[0] > since, listed)[1]
+            known = self._listing.fetched("", listed, lambda listing: listing[0] > since)[1]
         except (AccessError, UnavailableError):
             known = []
         near = difflib.get_close_matches(name, known)
-        return (
-            f"Did you mean {' or '.join(map(repr, near))}?" if near else "Check its spelling, or publish it."
-        )
+        return f"Did you mean {' or '.join(map(repr, near))}?" if near else "Check its spelling, or publish it."

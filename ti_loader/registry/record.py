@@ -54,9 +54,7 @@ class Record:
 
     def select(self, selector: int | str) -> Version:
         if self.deleted:
-            raise NotFoundError(
-                f"{self.name!r} was deleted. `ti-loader delete --undo {self.name}` restores it."
-            )
+            raise NotFoundError(f"{self.name!r} was deleted. `ti-loader delete --undo {self.name}` restores it.")
         number = len(self.versions) if selector == LATEST else self.aliases.get(str(selector), selector)
         if not isinstance(number, int) or not 1 <= number <= len(self.versions):
             raise NotFoundError(
@@ -77,14 +75,11 @@ class Record:
             fields = json.loads(data)
             check_format(subject, fields.pop("format"), FORMAT)
             versions = [
-                Version(name, **item | {"shapes": tuple(map(tuple, item["shapes"]))})
-                for item in fields["versions"]
+                Version(name, **item | {"shapes": tuple(map(tuple, item["shapes"]))}) for item in fields["versions"]
             ]
             record = cls(**fields | {"versions": versions})
             for alias, number in record.aliases.items():
-                versions[number - 1] = replace(
-                    versions[number - 1], aliases=(*versions[number - 1].aliases, alias)
-                )
+                versions[number - 1] = replace(versions[number - 1], aliases=(*versions[number - 1].aliases, alias))
             in_order = [version.version for version in versions] == list(range(1, len(versions) + 1))
             if record.name != name or not in_order or not all(_DIGEST.fullmatch(v.digest) for v in versions):
                 raise ValueError("its name, numbers or digests are wrong")

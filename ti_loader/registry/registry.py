@@ -80,17 +80,11 @@ class Registry:
         cache_bytes: int = 1 << 30,
     ) -> None:
         if location is None:
-            location = (
-                os.environ.get("TI_LOADER_REGISTRY") or platformdirs.user_data_path("ti_loader") / "registry"
-            )
+            location = os.environ.get("TI_LOADER_REGISTRY") or platformdirs.user_data_path("ti_loader") / "registry"
         if not isinstance(location, str | os.PathLike):
-            raise BadValueError(
-                f"A {type(location).__name__} is no location. Give a folder or s3://bucket/prefix."
-            )
+            raise BadValueError(f"A {type(location).__name__} is no location. Give a folder or s3://bucket/prefix.")
         store = open_store(os.fspath(location), boto3_session)
-        cache = DiskCache(
-            Path(cache_dir or platformdirs.user_cache_path("ti_loader") / "registry"), cache_bytes
-        )
+        cache = DiskCache(Path(cache_dir or platformdirs.user_cache_path("ti_loader") / "registry"), cache_bytes)
         self.location = store.location
         self._session = boto3_session
         self._reader = Reader(store, cache if store.identity else None, refresh_seconds)
@@ -125,14 +119,12 @@ class Registry:
         from ti_loader.sources import read_sources
 
         named = source if name is None else {f"<{names.checked_name(name)}>": source}
-        return read_sources(named, boto3_session=self._session)  # type: ignore[arg-type]
+        return read_sources(named, boto3_session=self._session)
 
     def _publish(self, reading: "Reading", description: str | None) -> PublishReport:
         from ti_loader.sources import warn_of_skipped
 
-        if description is not None and (
-            not isinstance(description, str) or len(description) > MAX_DESCRIPTION
-        ):
+        if description is not None and (not isinstance(description, str) or len(description) > MAX_DESCRIPTION):
             raise BadValueError(f"A description is text of at most {MAX_DESCRIPTION} characters. Shorten it.")
         embeddings, skipped = reading.select(lambda *_: None, key=names.name_for)
         warn_of_skipped(skipped)
@@ -151,9 +143,7 @@ class Registry:
 
         def append(record: Record) -> int:
             record.deleted = False
-            if [(v.vectors_digest, v.shapes) for v in record.versions[-1:]] != [
-                (embedding.digest, embedding.shapes)
-            ]:
+            if [(v.vectors_digest, v.shapes) for v in record.versions[-1:]] != [(embedding.digest, embedding.shapes)]:
                 now = datetime.now(UTC).isoformat(timespec="seconds")
                 record.versions.append(
                     Version(name, len(record.versions) + 1, *facts, now, embedding.source, description)

@@ -56,9 +56,7 @@ class Writer:
                 self.store.swap(_MARK, json.dumps({"format": FORMAT}).encode(), None)
                 return None
             with suppress(ValueError, AttributeError):
-                check_format(
-                    f"The registry at {self.store.location}", json.loads(mark.data).get("format"), FORMAT
-                )
+                check_format(f"The registry at {self.store.location}", json.loads(mark.data).get("format"), FORMAT)
             return any(self.store.swap(_MARK, mark.data, etag) for etag in (None, f'"{"0" * 32}"'))
 
         if not self._probed and _until_done(attempt, _MARK):
@@ -98,9 +96,7 @@ class Writer:
             result = record.operations[operation] = change(record)
             if before == (len(record.versions), record.aliases, record.deleted):
                 return result
-            return (
-                result if self.store.swap(key, record.to_bytes(), stored.etag if stored else None) else None
-            )
+            return result if self.store.swap(key, record.to_bytes(), stored.etag if stored else None) else None
 
         self.probe()
         return _until_done(attempt, repr(name))

@@ -30,9 +30,7 @@ def open_blob(location: str, session: "Session | None" = None) -> Blob:
 
         return HubBlob.at(location)
     if scheme or not location or "\0" in location:
-        raise BadValueError(
-            f"Cannot read {location!r}. Give a path, s3://bucket/key or hf://owner/repo/file."
-        )
+        raise BadValueError(f"Cannot read {location!r}. Give a path, s3://bucket/key or hf://owner/repo/file.")
     return LocalBlob(os.path.expanduser(location))
 
 

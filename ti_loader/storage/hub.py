@@ -41,9 +41,7 @@ class HubBlob(Blob):
     def at(cls, location: str) -> "HubBlob":
         owner, name, path = [*location[len("hf://") :].split("/", 2), "", ""][:3]
         if not owner or not name:
-            raise BadValueError(
-                f"{location!r} names no repository. Write hf://owner/repo or hf://owner/repo/file."
-            )
+            raise BadValueError(f"{location!r} names no repository. Write hf://owner/repo or hf://owner/repo/file.")
         name, _, revision = name.partition("@")
         return cls(f"{owner}/{name}", revision or None, path)
 
@@ -60,9 +58,7 @@ class HubBlob(Blob):
                     reply = hub.get_session().get(url, headers=headers, follow_redirects=True)
                     hub.utils.hf_raise_for_status(reply)
                     return (reply.content if reply.status_code == 206 else reply.content[start:end]), size
-            return LocalBlob(hub.hf_hub_download(self.repo, self.path, revision=self.revision)).fetch(
-                start, end
-            )
+            return LocalBlob(hub.hf_hub_download(self.repo, self.path, revision=self.revision)).fetch(start, end)
 
     def _sizes(self, folder: str) -> dict[str, int | None]:
         try:

@@ -97,11 +97,7 @@ class Bucket:
         """The size of each object under a prefix, by the rest of its key."""
         with _refusals(self.uri(prefix)):
             pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix)
-            return {
-                item["Key"][len(prefix) :]: item["Size"]
-                for page in pages
-                for item in page.get("Contents", ())
-            }
+            return {item["Key"][len(prefix) :]: item["Size"] for page in pages for item in page.get("Contents", ())}
 
 
 @contextmanager
@@ -117,9 +113,7 @@ def _refusals(uri: str) -> Iterator[None]:
             "`aws configure`, or pass boto3_session."
         ) from error
     except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
-        raise UnavailableError(
-            f"Cannot reach S3 for {uri}: {error}. Check the network and the endpoint."
-        ) from error
+        raise UnavailableError(f"Cannot reach S3 for {uri}: {error}. Check the network and the endpoint.") from error
     except exceptions.BotoCoreError as error:
         raise TILoaderError(f"Cannot use {uri}: {error}") from error
 
@@ -192,9 +186,7 @@ class S3Store:
         return Stored(reply["Body"], reply["ETag"]) if reply else known or Stored(b"", "")
 
     def swap(self, key: str, data: bytes, etag: str | None) -> bool:
-        return self.bucket.put(
-            self.prefix + key, data, **({"IfMatch": etag} if etag else {"IfNoneMatch": "*"})
-        )
+        return self.bucket.put(self.prefix + key, data, **({"IfMatch": etag} if etag else {"IfNoneMatch": "*"}))
 
     def keys(self, folder: str) -> list[str]:
         return [rest for rest in self.bucket.sizes(f"{self.prefix}{folder}/") if rest and "/" not in rest]

@@ -1,0 +1,10 @@
+"""CLIP encoders as ONNX graphs with fused attention, and a runtime that takes new embeddings as it runs."""
+
+from ti_loader.errors import needs_extra
+
+with needs_extra("onnx"):
+    from ti_loader.onnx.exports import export, export_vision
+    from ti_loader.onnx.manifest import Manifest, Model
+    from ti_loader.onnx.prompt_encoder import OnnxPromptEncoder
+
+__all__ = ["Manifest", "Model", "OnnxPromptEncoder", "export", "export_vision"]

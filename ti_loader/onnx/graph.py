@@ -1,0 +1,67 @@
+"""An ONNX graph, written node by node. Weights go straight to a data file, so a model may pass 2 GB."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import onnx
+import torch
+from onnx import TensorProto, helper, numpy_helper
+
+MODEL_FILE = "model.onnx"
+DATA_FILE = "model.onnx_data"
+FUSED = ("MultiHeadAttention", "SkipLayerNormalization", "QuickGelu", "BiasGelu", "FastGelu")
+_CONTRIB = (*FUSED, "MatMulIntegerToFloat")
+_ALIGNMENT = 4096  # ONNX Runtime maps weights into memory.
+
+
+class Graph:
+    """Values are named by strings. A tensor given in place of one becomes a weight of the graph's float type."""
+
+    def __init__(self, data: BinaryIO, dtype: str) -> None:
+        self.data = data
+        self.float = torch.float16 if dtype == "float16" else torch.float32
+        self.float_type = TensorProto.FLOAT16 if dtype == "float16" else TensorProto.FLOAT
+        self.proto = helper.make_graph([], "clip", [], [])
+
+    def weight(self, value: torch.Tensor, name: str | None = None) -> str:
+        name = name or f"weight.{len(self.proto.initializer)}"
+        array = value.detach().to(self.float if value.is_floating_point() else value.dtype).contiguous().numpy()
+        if array.nbytes < 1024:  # Shape inference reads small constants from the graph itself.
+            self.proto.initializer.append(numpy_helper.from_array(array, name))
+            return name
+        self.data.write(bytes(-self.data.tell() % _ALIGNMENT))
+        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+        tensor = self.proto.initializer.add(name=name, data_type=kind, dims=array.shape)
+        tensor.data_location = TensorProto.EXTERNAL
+        for key, text in {"location": DATA_FILE, "offset": self.data.tell(), "length": array.nbytes}.items():
+            tensor.external_data.add(key=key, value=str(text))
+        self.data.write(array.view(np.uint8).data)
+        return name
+
+    def add(self, operator: str, *inputs: Any, outputs: Sequence[str] = (), **attributes: Any) -> str:
+        """Add a node and return its first output. Numbers and lists among the inputs become constants."""
+        name = f"{operator}.{len(self.proto.node)}"
+        values = [value if isinstance(value, str) else self.weight(torch.as_tensor(value)) for value in inputs]
+        domain = "com.microsoft" if operator in _CONTRIB else ""
+        self.proto.node.append(helper.make_node(operator, values, outputs or [name], name, domain=domain, **attributes))
+        return outputs[0] if outputs else name
+
+    def input(self, name: str, shape: Sequence[int | str], kind: int | None = None) -> str:
+        self.proto.input.append(helper.make_tensor_value_info(name, kind or self.float_type, shape))
+        return name
+
+    def output(self, name: str, shape: Sequence[int | str]) -> None:
+        self.proto.output.append(helper.make_tensor_value_info(name, self.float_type, shape))
+
+    def model(self) -> onnx.ModelProto:
+        opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
+        return helper.make_model(self.proto, opset_imports=opsets, ir_version=8, producer_name="ti_loader")
+
+
+def read_weight(model: onnx.ModelProto, folder: Path, name: str) -> torch.Tensor:
+    """One weight of a model that was loaded without its data file."""
+    tensor = next(tensor for tensor in model.graph.initializer if tensor.name == name)
+    return torch.tensor(numpy_helper.to_array(deepcopy(tensor), str(folder)))

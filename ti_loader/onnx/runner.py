@@ -1,0 +1,99 @@
+"""Answering a PyTorch text encoder's calls from its export."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.models.clip.modeling_clip import CLIPTextModelOutput
+
+from ti_loader.errors import BadValueError, TILoaderError
+from ti_loader.onnx import weights
+from ti_loader.onnx.deferred import Deferred
+from ti_loader.onnx.layers import hidden_state
+from ti_loader.onnx.manifest import Model
+from ti_loader.onnx.runtime import Runtime, Window
+from ti_loader.table import Encoder, token_table
+
+
+class Runner:
+    """Stands where `Module.compile` puts a compiled call: offload hooks leave that alone, and copies drop it."""
+
+    def __init__(self, encoder: Encoder, runtime: Runtime, model: Model) -> None:
+        self.encoder, self.runtime, self._hashes = encoder, runtime, model.weights
+        self._watch = weights.Watch(encoder, runtime.base)
+        self.layers = encoder.config.num_hidden_layers
+        self.pooled = "text_embeds" if "text_embeds" in runtime.outputs else "pooler_output"
+        self.before_onnx = getattr(encoder._compiled_call_impl, "before_onnx", encoder._compiled_call_impl)
+
+    def _check_weights(self) -> None:
+        if not self._watch.sees_change():
+            return
+        dtype, base = token_table(self.encoder).weight.dtype, self.runtime.base
+        if weights.digest(self.encoder, base, dtype) != self._hashes.get(str(dtype)):
+            raise TILoaderError(
+                "The text encoder has changed since ONNX was enabled (a LoRA, its scale, or new weights), so the "
+                "export is stale. Call enable_onnx_text_encoder() again, or disable_onnx_text_encoder(). Set a LoRA's "
+                "scale with set_adapters beforehand, not on each call."
+            )
+        self._watch = weights.Watch(self.encoder, base)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(
+        self,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        *,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+        **others: Any,
+    ) -> Any:
+        if unknown := [name for name, value in others.items() if value is not None and value is not False]:
+            raise BadValueError(f"The ONNX text encoder takes no {unknown[0]}. Call disable_onnx_text_encoder() first.")
+        self._check_weights()
+        config: Any = self.encoder.config
+        ids = input_ids.reshape(-1, input_ids.shape[-1])
+        results = _Results(self, self.runtime.windows(self.encoder, ids, attention_mask), ids.device)
+        fields: dict[str, Any]
+        if config.output_hidden_states if output_hidden_states is None else output_hidden_states:
+            shape = *ids.shape, config.hidden_size
+            pooled_width = config.projection_dim if self.pooled == "text_embeds" else config.hidden_size
+            fields = {
+                "last_hidden_state": results.deferred("last_hidden_state", shape),
+                self.pooled: results.deferred(self.pooled, (len(ids), pooled_width)),
+                "hidden_states": tuple(results.deferred(hidden_state(d), shape) for d in range(self.layers + 1)),
+            }
+        else:
+            fields = results.compute(["last_hidden_state", self.pooled])
+        output = (CLIPTextModelOutput if self.pooled == "text_embeds" else BaseModelOutputWithPooling)(**fields)
+        return output if (config.return_dict if return_dict is None else return_dict) else output.to_tuple()
+
+
+class _Results:
+    """The outputs of one call, computed in at most two runs."""
+
+    def __init__(self, runner: Runner, windows: Sequence[Window], device: torch.device) -> None:
+        self.runner, self.windows, self.device = runner, windows, device
+        self.dtype = token_table(runner.encoder).weight.dtype
+        self.known: dict[str, torch.Tensor] = {}
+
+    def compute(self, names: Sequence[str]) -> dict[str, torch.Tensor]:
+        found = self.runner.runtime.run(self.windows, names)
+        self.known = {name: value.to(self.device, self.dtype) for name, value in found.items()} | self.known
+        return self.known
+
+    def deferred(self, name: str, shape: Sequence[int]) -> Any:
+        return Deferred.of(partial(self._get, name), shape, self.dtype, self.device)
+
+    def _get(self, name: str) -> torch.Tensor:
+        if name in self.known:
+            return self.known[name]
+        runner = self.runner
+        if self.known:
+            return self.compute(runner.runtime.outputs)[name]
+        if runner.pooled == "pooler_output" and name.startswith("hidden_states"):
+            return self.compute([name])[name]
+        # Whoever reads a projection's hidden state reads its pooled vector too, which takes every layer.
+        usual = [runner.pooled, "last_hidden_state", hidden_state(runner.layers - 1), name]
+        return self.compute(list(dict.fromkeys(usual)))[name]

@@ -1,0 +1,49 @@
+"""A bounded memory that threads can share."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Generic, TypeVar
+from weakref import WeakValueDictionary
+
+T = TypeVar("T")
+
+
+class Recent(Generic[T]):
+    """The most recently used values, with a lock for each key, so that concurrent misses share one fetch."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._values: OrderedDict[Hashable, T] = OrderedDict()
+        self._locks: WeakValueDictionary[Hashable, threading.Lock] = WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> T | None:
+        with self._lock:
+            if key in self._values:
+                self._values.move_to_end(key)
+            return self._values.get(key)
+
+    def put(self, key: Hashable, value: T) -> None:
+        with self._lock:
+            self._values[key] = value
+            if len(self._values) > self.capacity:
+                self._values.popitem(last=False)
+
+    @contextmanager
+    def turn(self, key: Hashable) -> Iterator[T | None]:
+        """Wait for any fetch of this key, and hold off the next. Yields the value."""
+        with self._lock:
+            lock = self._locks.setdefault(key, threading.Lock())
+        with lock:
+            yield self.get(key)
+
+    def fetched(self, key: Hashable, fetch: Callable[[T | None], T], is_good: Callable[[T], bool] = bool) -> T:
+        """The value. If there is none, or it is no longer good, `fetch` makes one from the old."""
+        if (value := self.get(key)) is not None and is_good(value):
+            return value
+        with self.turn(key) as value:
+            if value is None or not is_good(value):
+                self.put(key, value := fetch(value))
+            return value

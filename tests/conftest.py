@@ -14,9 +14,33 @@ settings.load_profile("seeded")
 pytest_plugins = ["tests.support.s3"]
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
 @pytest.fixture(autouse=True)
 def _own_folders(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("XDG_CACHE_HOME", str(home / "cache"))
     monkeypatch.setenv("XDG_DATA_HOME", str(home / "data"))
     monkeypatch.delenv("TI_LOADER_REGISTRY", raising=False)
+
+
+@pytest.fixture
+def pipe():
+    from tests.support.models import pipeline
+    from ti_loader import attach
+
+    return attach(pipeline())
+
+
+@pytest.fixture
+def xl():
+    from tests.support.models import pipeline
+    from ti_loader import attach
+
+    return attach(pipeline("sdxl"))

@@ -203,3 +203,22 @@ def pipeline(family="sd", *, cls=None, full=False, size=TINY, size_2=TINY_2, see
 
 def vectors(rows, width=32, *, seed=0):
     return torch.randn(rows, width, generator=torch.Generator().manual_seed(seed)) * 0.02
+
+
+def pair(rows, *, seed=0):
+    """Vectors for both encoders of the tiny SDXL and SD3."""
+    return vectors(rows, seed=seed), vectors(rows, 48, seed=seed + 1000)
+
+
+def vectors_for(family, rows, *, seed=0):
+    both = pair(rows, seed=seed)
+    return both if family in ("sdxl", "sd3") else both[1:] if family == "refiner" else both[:1]
+
+
+def add_lora(encoder, targets=("q_proj", "v_proj"), name="default"):
+    import peft
+
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=2, lora_alpha=2, target_modules=list(targets), init_lora_weights=False)
+        encoder.add_adapter(config, name)

@@ -135,7 +135,9 @@ def test_case_49_the_stem_is_the_trigger_and_the_stored_name_fires_while_unclaim
 
 def test_a_stored_name_that_is_a_word_or_is_shared_does_not_fire(pipe, tmp_path):
     names = {"one1": "wer", "two2": "_temp", "three3": "_temp"}
-    pipe.load_textual_inversion_embeddings([write(tmp_path / f"{k}.pt", a1111(vectors(1), v)) for k, v in names.items()])
+    pipe.load_textual_inversion_embeddings(
+        [write(tmp_path / f"{k}.pt", a1111(vectors(1), v)) for k, v in names.items()]
+    )
     assert_reads(pipe, "wer _temp", "wer _temp")
 
 
@@ -174,7 +176,9 @@ def test_case_58_overflow_is_refused_at_the_load_and_after_a_cast(pipe):
         encode(pipe, "<big>")
 
 
-@pytest.mark.parametrize("source", [3, None, [3], {"<a>": 3}, {3: "x.pt"}, vectors(1), b"x.pt", "", "http://127.0.0.1:9/x"])
+@pytest.mark.parametrize(
+    "source", [3, None, [3], {"<a>": 3}, {3: "x.pt"}, vectors(1), b"x.pt", "", "http://127.0.0.1:9/x"]
+)
 def test_a_wrong_argument_is_a_value_error(pipe, source):
     with refused(pipe, r"\. \w"):
         pipe.load_textual_inversion_embeddings(source)

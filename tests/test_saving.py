@@ -1,14 +1,19 @@
 import json
+from functools import partial
 
 import diffusers
 import pytest
 import safetensors.torch
 import torch
 
+from tests.support import oracle
 from tests.support.models import pair, pipeline, vectors, vectors_for
-from tests.support.oracle import assert_reads, assert_same, encode, stock
+from tests.support.oracle import assert_same, encode, stock
 from tests.test_neighbours import group
 from ti_loader import TextualInversionLoaderMixin, TILoaderError, attach
+
+# Weights that are mapped from a file are aligned otherwise, so stock SDXL's projection moves by a last bit too.
+assert_reads = partial(oracle.assert_reads, tolerance=1e-6)
 
 
 def reopened(pipe, folder, cls=diffusers.DiffusionPipeline):

@@ -152,7 +152,7 @@ def _with_slots(register_modules: Any) -> Any:
     @wraps(register_modules)
     def method(pipe: Any, **modules: Any) -> None:
         register_modules(pipe, **modules)
-        find_slots(pipe)
+        saving.guard(find_slots(pipe))
 
     return method
 
@@ -206,7 +206,7 @@ def attach(pipeline: Any) -> Any:
     """
     if isinstance(pipeline, type) or not any(hasattr(pipeline, name) for name in ("tokenizer", "tokenizer_2")):
         raise BadValueError(f"attach takes a pipeline with a tokenizer, and this {type(pipeline).__name__} has none.")
-    find_slots(pipeline)
+    saving.guard(find_slots(pipeline))
     if not isinstance(pipeline, TextualInversionLoaderMixin):
         pipeline.__class__ = _attached_class(cast(type, type(pipeline)))
     return pipeline

@@ -1,7 +1,7 @@
 """Registry references in prompts: `<name>`, `<name@3>` and `<name@prod>`."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from ti_loader import triggers
@@ -10,6 +10,13 @@ from ti_loader.lexicon import LOCK, Entry, Hit
 from ti_loader.registry import Registry, Version
 from ti_loader.registry.names import find_references
 from ti_loader.slots import Slot, make_room, parts_for
+
+
+def unclaimed(text: str, hits: Sequence[Hit]) -> Iterator[tuple[int, int, str]]:
+    """The references in a text, but for those that a loaded trigger covers."""
+    for start, end, reference in find_references(text):
+        if not any(hit.start <= start + 1 and hit.end >= end - 1 for hit in hits):
+            yield start, end, reference
 
 
 @dataclass
@@ -25,9 +32,7 @@ class References:
     def __call__(self, text: str, hits: list[Hit], versions: dict[str, Version]) -> list[Hit]:
         """Add the references in `text` to the hits of its loaded triggers."""
         found = []
-        for start, end, reference in find_references(text):
-            if any(hit.start <= start + 1 and hit.end >= end - 1 for hit in hits):
-                continue
+        for start, end, reference in unclaimed(text, hits):
             if reference not in versions:
                 versions[reference] = self.registry.resolve(reference)
             entry = self._entry(versions[reference])

@@ -1,28 +1,57 @@
 """A pipeline as stock diffusers would hold it, for `save_pretrained`."""
 
 import copy
+import inspect
+import weakref
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from ti_loader.lexicon import LOCK
 from ti_loader.slots import Slot, find_slots
-from ti_loader.table import Encoder, token_table, trunk
+from ti_loader.table import Encoder, Table, token_table, trunk
+from ti_loader.tokenizer import MultiTokenCLIPTokenizer
 
 M = TypeVar("M", bound=nn.Module)
 
 
-def live_rows(slot: Slot, ids: list[int]) -> torch.Tensor:
+def live_rows(encoder: Encoder, tokenizers: Sequence[MultiTokenCLIPTokenizer], ids: list[int]) -> torch.Tensor:
     """The rows for a saved tokenizer's ids. Those of scoped and unloaded embeddings are zero."""
-    tokenizer = slot.tokenizer
-    size = slot.table.next_row(slot.encoder)
-    shown = {*tokenizer.added_tokens_decoder, *(i for e in tokenizer.lexicon.entries.values() for i in e.ids)}
-    base = tokenizer.vocab_size
-    hidden = [row for row, token in enumerate(ids[base:], base) if token not in shown or token >= size]
-    rows = slot.table.read(slot.encoder, torch.tensor(ids).clamp(max=size - 1))
-    rows[hidden] = 0
+    table = Table.of(encoder)
+    loaded = {i for tokenizer in tokenizers for entry in tokenizer.lexicon.entries.values() for i in entry.ids}
+    size, hidden = table.next_row(encoder), {i for block in table.blocks for i in block} - loaded
+    rows = table.read(encoder, torch.tensor(ids).clamp(max=size - 1))
+    rows[[row for row, token in enumerate(ids) if token in hidden or token >= size]] = 0
     return rows
+
+
+class _SaveEncoder:
+    """An encoder's own `save_pretrained`, which a `from_pipe` sibling that was never attached calls."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder: Any = weakref.ref(encoder)  # A cycle would keep a deleted pipeline's GPU memory.
+        self.__signature__ = inspect.signature(partial(PreTrainedModel.save_pretrained, None))  # type: ignore[arg-type]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _SaveEncoder, (self._encoder(),)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        encoder = self._encoder()
+        with LOCK:
+            if (table := Table.of(encoder)).blocks:
+                ids = list(range(table.next_row(encoder)))
+                encoder = _with_table(encoder, live_rows(encoder, list(table.tokenizers), ids))
+        return type(encoder).save_pretrained(encoder, *args, **kwargs)
+
+
+def guard(slots: Sequence[Slot]) -> None:
+    """Keep scoped and unloaded rows out of whatever saves these encoders."""
+    for slot in slots:
+        vars(slot.encoder)["save_pretrained"] = _SaveEncoder(slot.encoder)
 
 
 def shallow_copy(module: M) -> M:
@@ -34,6 +63,7 @@ def shallow_copy(module: M) -> M:
 
 def _with_table(encoder: Encoder, rows: torch.Tensor) -> Encoder:
     twin = shallow_copy(encoder)
+    vars(twin).pop("save_pretrained", None)
     twin.config = copy.deepcopy(encoder.config)
     twin.config.vocab_size = len(rows)
     if trunk(encoder) is not encoder:
@@ -54,5 +84,5 @@ def stock_twin(pipe: Any) -> Any:
             tokenizer, ids = slot.tokenizer.as_stock(compact=True)
             setattr(twin, f"tokenizer{slot.suffix}", tokenizer)
             if len(ids) != len(slot.tokenizer) or slot.table.blocks:
-                setattr(twin, slot.name, _with_table(slot.encoder, live_rows(slot, ids)))
+                setattr(twin, slot.name, _with_table(slot.encoder, live_rows(slot.encoder, [slot.tokenizer], ids)))
     return twin

@@ -6,9 +6,9 @@ from functools import cache
 import diffusers
 import torch
 import transformers
-from tokenizers import pre_tokenizers
 
 from tests.support.environment import SHARED
+from ti_loader.toy.vocabulary import merges_for, vocabulary
 
 MERGES = SHARED / "clip" / "bpe_simple_vocab_16e6.txt.gz"
 WORDS = (
@@ -29,17 +29,12 @@ BIG_G = {
 
 @cache
 def _vocabulary(full):
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     if full:
         lines = gzip.decompress(MERGES.read_bytes()).decode().split("\n")[1:48895]
         merges = [tuple(line.split()) for line in lines]
     else:
-        # Joining each word from its end makes it one token.
-        spelt = [[*word[:-1], word[-1] + "</w>"] for word in WORDS.split()]
-        pairs = [(s[i - 1], "".join(s[i:])) for s in spelt for i in range(len(s) - 1, 0, -1)]
-        merges = list(dict.fromkeys(pairs))
-    tokens = [*alphabet, *(c + "</w>" for c in alphabet), *map("".join, merges)]
-    return {token: i for i, token in enumerate([*tokens, "<|startoftext|>", "<|endoftext|>"])}, merges
+        merges = merges_for(WORDS.split())
+    return vocabulary(merges), merges
 
 
 def tokenizer(*, full=False, cls=transformers.CLIPTokenizer, **options):
@@ -136,8 +131,8 @@ def _sd3(full, size, size_2):
     transformer = diffusers.SD3Transformer2DModel(
         sample_size=8,
         patch_size=1,
-        in_channels=4,
-        out_channels=4,
+        in_channels=16,
+        out_channels=16,
         num_layers=1,
         attention_head_dim=8,
         num_attention_heads=2,
@@ -153,7 +148,7 @@ def _sd3(full, size, size_2):
         "tokenizer_3": third,
         "text_encoder_3": t5,
         "transformer": transformer.eval(),
-        "vae": _vae(shift_factor=0.1),
+        "vae": _vae(shift_factor=0.1, latent_channels=16),
         "scheduler": diffusers.FlowMatchEulerDiscreteScheduler(),
     }
 

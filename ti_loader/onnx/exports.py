@@ -58,7 +58,9 @@ def export(pipe: Any, folder: str | os.PathLike[str], dtype: str = "float32", *,
     with LOCK:
         triggers = [entry.trigger for entry in slots[0].tokenizer.lexicon.entries.values()]
         tokenizers = [slot.tokenizer.as_stock(compact=False) for slot in slots]
-        tables = [live_rows(slot, ids) for slot, (_, ids) in zip(slots, tokenizers, strict=True)]
+        tables = [
+            live_rows(slot.encoder, [slot.tokenizer], ids) for slot, (_, ids) in zip(slots, tokenizers, strict=True)
+        ]
     with staged(Path(folder).expanduser(), [slot.name for slot in slots]) as stage:
         written = {}
         for slot, (tokenizer, _), rows in zip(slots, tokenizers, tables, strict=True):

@@ -1,5 +1,6 @@
 """Prompts to the tensors that a pipeline takes, from an export folder alone."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -57,12 +58,7 @@ class OnnxPromptEncoder(TextualInversionLoaderMixin):
 
     def __init__(self, folder: str | os.PathLike[str], *, device: str = "cpu", cache_size: int = 64) -> None:
         path = Path(folder).expanduser()
-        self.manifest = Manifest.read(path)
-        if self.manifest.recipe is None:
-            raise BadValueError(
-                f"The export in {path} is not of an SD 1.x, SD 2.x or SDXL pipeline, so it cannot make all that its "
-                "pipeline takes. SD3 and Flux need T5 too: use pipe.enable_onnx_text_encoder(folder)."
-            )
+        self.manifest = read_manifest(path)
         self._runtimes = [Runtime(path, name, self.manifest, device, cache_size) for name in self.manifest.models]
         for name, runtime in zip(self.manifest.models, self._runtimes, strict=True):
             tokenizer = name.replace("text_encoder", "tokenizer")
@@ -81,12 +77,16 @@ class OnnxPromptEncoder(TextualInversionLoaderMixin):
         """What the pipeline's `encode_prompt` gives, as keyword arguments for `pipe(...)`."""
         return self.run([self.prepare(prompt, negative_prompt, clip_skip=clip_skip)])[0]
 
-    def prepare(self, prompt: Any, negative_prompt: Any = None, *, clip_skip: int | None = None) -> Job:
+    def prepare(
+        self, prompt: Any, negative_prompt: Any = None, *, clip_skip: int | None = None, max_windows: float = math.inf
+    ) -> Job:
         """The first half of a call: all that can wait on a registry or be refused."""
-        prompts = _texts(prompt, "prompt", 1)
+        prompts = texts_of(prompt, "prompt")
         sides = {"": prompts}
         if negative_prompt is not None or not self.manifest.zero_negative:
-            sides["negative_"] = _texts(negative_prompt or "", "negative_prompt", len(prompts))
+            sides["negative_"] = texts_of(
+                "" if negative_prompt is None else negative_prompt, "negative_prompt", len(prompts)
+            )
             if len(sides["negative_"]) != len(prompts):
                 raise BadValueError(f"Give one negative prompt for all, or one for each of the {len(prompts)} prompts.")
         deepest = min(slot.encoder.config.num_hidden_layers for slot in self._slots) - (self.manifest.recipe == "sdxl")
@@ -100,6 +100,11 @@ class OnnxPromptEncoder(TextualInversionLoaderMixin):
             for text in {text for side in sides.values() for text in side}
         }
         count = max(map(len, cuts.values()))
+        if (total := 2 * count * len(prompts)) > max_windows:
+            raise BadValueError(
+                f"These prompts and their negatives take {total} windows, and the limit is {max_windows}. "
+                "Send fewer or shorter ones."
+            )
         windows = {
             side: [
                 _windows(slot, runtime, [cuts[id(slot.tokenizer), text] for text in texts], count)
@@ -150,7 +155,18 @@ class OnnxPromptEncoder(TextualInversionLoaderMixin):
         return results
 
 
-def _texts(value: Any, name: str, repeat: int) -> list[str]:
+def read_manifest(folder: Path) -> Manifest:
+    """The manifest of an export that suffices to encode prompts."""
+    manifest = Manifest.read(folder)
+    if manifest.recipe is None:
+        raise BadValueError(
+            f"The export in {folder} is not of an SD 1.x, SD 2.x or SDXL pipeline, so it cannot make all that its "
+            "pipeline takes. SD3 and Flux need T5 too: use pipe.enable_onnx_text_encoder(folder)."
+        )
+    return manifest
+
+
+def texts_of(value: Any, name: str, repeat: int = 1) -> list[str]:
     texts = [value] * repeat if isinstance(value, str) else value
     if not isinstance(texts, list | tuple) or not texts or not all(isinstance(text, str) for text in texts):
         raise BadValueError(f"{name} must be text, or a list of texts that is not empty.")

@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import boto3
+import botocore.session
 from botocore import exceptions
 from botocore.config import Config
 
@@ -33,6 +34,13 @@ _clients: WeakKeyDictionary[boto3.Session, tuple[int, Any]] = WeakKeyDictionary(
 @lru_cache(maxsize=1)
 def _default_session(_settings: frozenset[tuple[str, str]]) -> boto3.Session:
     return boto3.Session()
+
+
+def anonymous_session() -> boto3.Session:
+    """A session for public buckets. It signs nothing and looks for no credentials."""
+    core = botocore.session.get_session()
+    core.set_default_client_config(Config(signature_version=botocore.UNSIGNED))
+    return boto3.Session(botocore_session=core)
 
 
 def _status(error: exceptions.ClientError) -> int:

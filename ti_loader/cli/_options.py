@@ -1,0 +1,56 @@
+"""Options that several commands share."""
+
+import argparse
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from ti_loader.registry import Registry
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+SOURCE = "a file, a folder, s3://bucket/key or hf://owner/repo"
+MODEL = "a diffusers model's folder or Hub id, or 'toy' for the built-in one"
+
+
+def command(commands: Commands, name: str, run: Callable[[Any], int | None]) -> argparse.ArgumentParser:
+    """Add a command. The docstring of `run` is its help."""
+    parser = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+    parser.set_defaults(run=run)
+    return parser
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+
+def add_registry(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--registry", help="s3://bucket/prefix or a folder (default: TI_LOADER_REGISTRY, or a local folder)"
+    )
+    parser.add_argument("--anonymous", action="store_true", help="read a public bucket with no credentials")
+
+
+def open_registry(arguments: Any, **options: Any) -> "Registry":
+    from ti_loader.registry import Registry
+
+    if arguments.anonymous:
+        from ti_loader.storage.s3 import anonymous_session
+
+        options["boto3_session"] = anonymous_session()
+    return Registry(arguments.registry, **options)
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, help=MODEL)
+
+
+def add_embeddings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--embedding", action="append", default=[], metavar="SOURCE", help=f"{SOURCE}; may be given many times"
+    )

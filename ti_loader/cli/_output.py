@@ -1,0 +1,58 @@
+"""What commands print and write."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ti_loader.errors import BadValueError
+from ti_loader.storage.folder import write_file
+
+_PLAIN_FROM = 200  # Rows. Rich needs a millisecond for each.
+
+
+def printable(text: str) -> str:
+    """A file's own text must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def shapes(pairs: Iterable[Sequence[int]]) -> str:
+    return " + ".join(f"{rows}x{width}" for rows, width in pairs)
+
+
+def _cell(name: str, value: Any) -> str:
+    if name == "shapes":
+        return shapes(value)
+    if isinstance(value, Mapping):
+        value = [f"{key}: {item}" for key, item in value.items()]
+    text = ", ".join(map(str, value)) if isinstance(value, list | tuple) else "" if value is None else str(value)
+    return printable(text[:12] if name == "digest" else text)
+
+
+def show(rows: Sequence[Mapping[str, Any]], columns: Sequence[str], *, as_json: bool = False) -> None:
+    """Print every field as JSON, or some as a table. A pipe gets a line for each row, with tabs between cells."""
+    if as_json:
+        print(json.dumps(rows, indent=2))
+        return
+    cells = [[_cell(name, row.get(name)) for name in columns] for row in rows]
+    if not sys.stdout.isatty() or len(rows) > _PLAIN_FROM:
+        print("\n".join("\t".join(cell.replace("\n", " ") for cell in line) for line in [columns, *cells]))
+        return
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    table = Table(*(Column(name, overflow="fold") for name in columns), box=box.SIMPLE_HEAD, pad_edge=False)
+    for line in cells:
+        table.add_row(*line)
+    Console(markup=False, emoji=False, highlight=False).print(table)
+
+
+def write_new(files: Mapping[Path, bytes], *, force: bool) -> None:
+    """Write files, or none of them if one would replace other contents."""
+    for path, data in files.items():
+        if path.exists() and not force and path.read_bytes() != data:
+            raise BadValueError(f"{path} exists, with other contents. Choose another output, or pass --force.")
+    for path, data in files.items():
+        write_file(path, data, durable=False)

@@ -1,0 +1,62 @@
+"""`train`."""
+
+import argparse
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+from ti_loader.cli import _options
+
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "--vectors": {"type": int, "help": "how many vectors the embedding has (default: 1)"},
+    "--steps": {"type": int, "help": "(default: 1000)"},
+    "--init": {"help": "words to start from, such as 'toy' (default: the kind)"},
+    "--kind": {"choices": ["object", "style"], "help": "the templates for pictures with no caption"},
+    "--size": {"type": int, "help": "the pictures' side in pixels (default: the model's)"},
+    "--batch-size": {"type": int, "help": "pictures in one pass of one process (default: 1)"},
+    "--accumulate": {"type": int, "help": "passes in one step (default: 1)"},
+    "--learning-rate": {"type": float, "help": "(default: 0.005)"},
+    "--precision": {"choices": ["no", "fp16", "bf16"], "help": "mixed precision (default: Accelerate's)"},
+    "--gradient-checkpointing": {"action": "store_true", "help": "use less memory and more time"},
+    "--shuffle": {"action": "store_true", "help": "put the vectors in a new order for each picture"},
+    "--progressive": {"action": "store_true", "help": "begin with one vector and add the others"},
+    "--seed": {"type": int, "help": "(default: 0)"},
+    "--checkpoint-every": {"type": int, "help": "steps between checkpoints and samples (default: 250)"},
+    "--sample-prompt": {"help": "(default: the first caption)"},
+}
+
+
+def register(commands: _options.Commands) -> None:
+    parser = _options.command(commands, "train", train)
+    parser.add_argument("data", metavar="DATA", help="a folder or S3 prefix of pictures, or WebDataset shards")
+    _options.add_model(parser)
+    parser.add_argument("--trigger", required=True, help="such as '<cat-toy>'")
+    parser.add_argument("--output", required=True, type=Path, help="a .safetensors file")
+    for name, options in _SETTINGS.items():
+        parser.add_argument(name, default=argparse.SUPPRESS, **options)
+    parser.add_argument("--publish", metavar="NAME", help="add the result to the registry under this name")
+    _options.add_registry(parser)
+
+
+def train(arguments: Any) -> None:
+    """Learn an embedding from pictures. The same command again resumes the run."""
+    from ti_loader import training
+    from ti_loader.cli._models import open_model
+    from ti_loader.registry.names import checked_name
+    from ti_loader.training import loop
+
+    names = vars(arguments).keys() & {field.name for field in dataclasses.fields(training.Settings)}
+    settings = training.Settings(**{name: getattr(arguments, name) for name in names})
+    loop.run_folder(arguments.output)
+    name = None if arguments.publish is None else checked_name(arguments.publish)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("ti_loader").setLevel(logging.INFO)
+    pipe = open_model(arguments.model, dtype=settings.dtype())
+    pipe.set_progress_bar_config(disable=True)
+    result = training.train(pipe, arguments.data, arguments.trigger, arguments.output, settings)
+    if result.is_main:
+        first, *_, last = result.validation.values()
+        print(f"Wrote {arguments.output}. Validation loss: {first:.4f} to {last:.4f}. Samples: {result.folder}")
+        if name:
+            print(f"Published {name}@{_options.open_registry(arguments).publish(arguments.output, name)}")

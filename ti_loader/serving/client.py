@@ -1,0 +1,64 @@
+"""Asking a server for a prompt's tensors."""
+
+import json
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+import urllib3
+
+from ti_loader.errors import UnavailableError
+from ti_loader.formats.tensor_file import TensorFile
+from ti_loader.serving import protocol
+
+
+class Encoded(dict[str, torch.Tensor]):
+    """Keyword arguments for `pipe(**...)`. `versions` gives the version that each reference stood for."""
+
+    versions: dict[str, int]
+
+
+class Client:
+    """A client of `ti-loader serve`. Threads can share one.
+
+    Args:
+        url: The server's address.
+        api_key: By default, the value of `TI_LOADER_API_KEY`.
+        timeout: Seconds to wait for a reply.
+
+    Example:
+        >>> encode = Client("http://127.0.0.1:8000")
+        >>> image = pipe(**encode("a <cat-toy@prod> on a beach", "blurry")).images[0]
+    """
+
+    def __init__(self, url: str = "http://127.0.0.1:8000", *, api_key: str | None = None, timeout: float = 60) -> None:
+        key = api_key or os.environ.get(protocol.KEY_VARIABLE)
+        self.url = url.rstrip("/")
+        # Encoding changes nothing, so a request that met a closing connection can be sent again.
+        retries = urllib3.Retry(1, redirect=False, allowed_methods=None, respect_retry_after_header=False)
+        headers = {protocol.KEY_HEADER: key} if key else {}
+        self._pool = urllib3.PoolManager(headers=headers, maxsize=64, timeout=timeout, retries=retries)
+
+    def __call__(
+        self,
+        prompt: str | Sequence[str],
+        negative_prompt: str | Sequence[str] | None = None,
+        *,
+        clip_skip: int | None = None,
+    ) -> Encoded:
+        """The tensors, on the CPU and in the export's dtype."""
+        fields = {"prompt": prompt, "negative_prompt": negative_prompt, "clip_skip": clip_skip}
+        try:
+            reply = self._pool.request("POST", self.url + protocol.PATH, body=json.dumps(fields).encode())
+        except urllib3.exceptions.HTTPError as error:
+            raise UnavailableError(f"Cannot reach the server at {self.url}: {error}") from error
+        if reply.status != 200:
+            message = reply.data[:200].decode(errors="replace")
+            with suppress(ValueError, LookupError, TypeError):
+                message = reply.json()["detail"]
+            raise protocol.error_of(reply.status, message)
+        file = TensorFile(lambda start, end: reply.data[start:end], len(reply.data))
+        encoded = Encoded(file)
+        encoded.versions = json.loads(file.metadata[protocol.VERSIONS_KEY])
+        return encoded

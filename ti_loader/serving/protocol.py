@@ -1,0 +1,31 @@
+"""What the client and the server agree on."""
+
+from ti_loader.errors import AccessError, BadValueError, NotFoundError, TILoaderError, UnavailableError
+
+PATH = "/encode"
+KEY_HEADER = "X-API-Key"
+KEY_VARIABLE = "TI_LOADER_API_KEY"
+VERSIONS_KEY = "versions"  # In the reply's safetensors metadata, as JSON.
+MAX_BODY = 64 << 10
+MAX_WINDOWS = 64  # Of one request, negative prompts included.
+MAX_TRIGGERS = 256
+
+_ERRORS: dict[int, type[TILoaderError]] = {
+    400: BadValueError,
+    401: AccessError,
+    404: NotFoundError,
+    413: BadValueError,
+    503: UnavailableError,
+    504: UnavailableError,
+}
+
+
+def status_of(error: TILoaderError) -> int:
+    """A store that refuses the server is no fault of the caller's key: it answers so for a missing name."""
+    if isinstance(error, AccessError):
+        return 404
+    return next((status for status, kind in _ERRORS.items() if isinstance(error, kind)), 502)
+
+
+def error_of(status: int, message: str) -> TILoaderError:
+    return _ERRORS.get(status, TILoaderError)(f"The server answered {status}: {message}")

@@ -1,0 +1,78 @@
+"""The encoding side: one process for each device, with no access to the registry."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import litserve
+import safetensors.torch
+import torch
+from fastapi import Depends, Request, Response
+
+from ti_loader.errors import BadValueError, TILoaderError
+from ti_loader.onnx.prompt_encoder import Job, OnnxPromptEncoder
+from ti_loader.registry import Registry, Version
+from ti_loader.serving import protocol
+from ti_loader.serving.front import BATCH_HEADER, Work, refusal
+
+
+class _Delivered(Registry):
+    """The embeddings that came with the request at hand."""
+
+    def __init__(self) -> None:
+        self.location = "the registry"
+        self.embeddings: dict[str, tuple[Version, bytes]] = {}
+
+    def resolve(self, reference: str) -> Version:
+        if reference not in self.embeddings:
+            raise BadValueError(f"<{reference}> is a trigger of only one of the export's encoders. Export again.")
+        return self.embeddings[reference][0]
+
+    def download(self, version: Version) -> bytes:
+        return next(data for found, data in self.embeddings.values() if found is version)
+
+
+async def _admitted(request: Request) -> Any:
+    return await request.app.state.front.admit(request)
+
+
+class Worker(litserve.LitAPI):  # type: ignore[misc]
+    """A refusal is returned as a reply, because LitServe fails a whole batch on an error that is raised."""
+
+    def __init__(self, folder: Path, *, max_batch: int, workers: int, cache_size: int) -> None:
+        # With a timeout of 0, LitServe would poll its queue without a pause.
+        super().__init__(api_path=protocol.PATH, max_batch_size=max(2, max_batch), batch_timeout=0.002)
+        self.folder, self.workers, self.cache_size = folder, workers, cache_size
+
+    def setup(self, device: str) -> None:
+        torch.set_num_threads(max(1, torch.get_num_threads() // self.workers))
+        self._encoder = OnnxPromptEncoder(self.folder, device=device, cache_size=self.cache_size)
+        self._delivered = _Delivered()
+        self._encoder.use_textual_inversion_registry(self._delivered)
+
+    def decode_request(self, request: Annotated[Work, Depends(_admitted)]) -> Job | Response:
+        self._delivered.embeddings = request.embeddings
+        try:
+            return self._encoder.prepare(**request.fields, max_windows=protocol.MAX_WINDOWS)
+        except TILoaderError as error:
+            return refusal(protocol.status_of(error), str(error))
+
+    def batch(self, items: list[Job | Response]) -> list[Job | Response]:
+        return items
+
+    def predict(self, items: list[Job | Response]) -> list[Response]:
+        jobs = [item for item in items if isinstance(item, Job)]
+        results = iter(self._encoder.run(jobs))
+        return [_reply(next(results), item, len(jobs)) if isinstance(item, Job) else item for item in items]
+
+    def unbatch(self, replies: list[Response]) -> list[Response]:
+        return replies
+
+    def encode_response(self, reply: Response) -> Response:
+        return reply
+
+
+def _reply(tensors: dict[str, torch.Tensor], job: Job, batch: int) -> Response:
+    own = {name: value.to("cpu", copy=True) for name, value in tensors.items()}
+    body = safetensors.torch.save(own, {protocol.VERSIONS_KEY: json.dumps(job.versions)})
+    return Response(body, media_type="application/octet-stream", headers={BATCH_HEADER: str(batch)})

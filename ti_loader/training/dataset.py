@@ -1,0 +1,111 @@
+"""Pictures with captions, checked whole before training begins."""
+
+import hashlib
+import os
+import random
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import Dataset
+
+from ti_loader import triggers
+from ti_loader.embedding import checked_trigger
+from ti_loader.errors import BadValueError
+from ti_loader.parallel import each
+from ti_loader.tokenizer import MultiTokenCLIPTokenizer
+from ti_loader.training import captions, pictures, samples
+
+if TYPE_CHECKING:
+    from boto3 import Session
+
+Batch = dict[str, torch.Tensor]
+_LENGTH = 77
+
+
+class ImageTextDataset(Dataset[Batch]):
+    """Each item has `pixel_values` (`[3, size, size]`, from -1 to 1), `input_ids` and `attention_mask`.
+
+    Every picture and caption is checked when the dataset is made, and one error names all that are bad.
+
+    Args:
+        data: A folder or S3 prefix of pictures or shards, or shards such as `s3://bucket/cats-{00..07}.tar`.
+        tokenizer: Any Hugging Face tokenizer.
+        trigger: The text that every caption must hold.
+        kind: `"object"` or `"style"`: the templates for pictures with no caption.
+        tokenizer_2: SDXL's second tokenizer. With it, items also have `input_ids_2` and `time_ids`.
+
+    Attributes:
+        digest: The SHA-256 of the pictures and captions.
+
+    Example:
+        >>> ImageTextDataset("pictures", pipe.tokenizer, "<cat-toy>")[0]["pixel_values"].shape
+        torch.Size([3, 512, 512])
+    """
+
+    def __init__(
+        self,
+        data: str | os.PathLike[str],
+        tokenizer: Any,
+        trigger: str,
+        *,
+        size: int = 512,
+        kind: str = "object",
+        tokenizer_2: Any = None,
+        boto3_session: "Session | None" = None,
+    ) -> None:
+        if kind not in captions.TEMPLATES:
+            raise BadValueError(f"kind is {kind!r}. Pass 'object' or 'style'.")
+        self.trigger, self.size, self._tokenizers = checked_trigger(trigger), size, (tokenizer, tokenizer_2)
+        problems: list[str] = []
+        self.samples = samples.find(os.fspath(data), boto3_session, problems)
+        templates = [template.format(self.trigger) for template in captions.TEMPLATES[kind]]
+        for sample in self.samples:
+            sample.captions = sample.captions or templates
+        hashes = each(lambda sample: self._checked(sample, problems), self.samples, label="Checking")
+        if problems:
+            raise BadValueError("\n  ".join([f"{len(problems)} problem(s) in the training data:", *sorted(problems)]))
+        if not self.samples:
+            raise BadValueError(f"{data} holds no pictures. Give a folder of pictures, or WebDataset shards.")
+        self.digest = hashlib.sha256(repr(hashes).encode()).hexdigest()
+
+    def _checked(self, sample: samples.Sample, problems: list[str]) -> tuple[str, list[str]]:
+        data, index = b"", triggers.Index()
+        index.count(key := triggers.key_of(self.trigger), 1)
+        with samples.noted(problems):
+            pictures.decode(data := sample.read(), sample.name)
+        for caption in sample.captions:
+            subject = f"The caption {caption!r:.200} of {sample.name}"
+            if all(found != key for _, _, found in triggers.candidates(caption, [index])):
+                problems.append(f"{subject} lacks the trigger. Add {self.trigger} to it.")
+            try:
+                if isinstance(self._tokenizers[0], MultiTokenCLIPTokenizer):
+                    self.tokens(caption)
+            except BadValueError:
+                problems.append(f"{subject} is too long to hold every vector. Move the trigger forward.")
+        return hashlib.sha256(data).hexdigest(), sample.captions
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> Batch:
+        """A picture, with one of its captions drawn by Python's `random`."""
+        return self.pixels(index) | self.tokens(random.choice(self.samples[index].captions))
+
+    def pixels(self, index: int) -> Batch:
+        """The picture's half of an item."""
+        sample = self.samples[index]
+        pixels, sizes = pictures.squared(pictures.decode(sample.read(), sample.name), self.size)
+        return {"pixel_values": pixels} | ({} if self._tokenizers[1] is None else {"time_ids": sizes})
+
+    def tokens(self, caption: str, **options: Any) -> Batch:
+        """The caption's half of an item. `options` go to the tokenizers, which shuffle alike."""
+        state, encodings = random.getstate(), []
+        for tokenizer in (tokenizer for tokenizer in self._tokenizers if tokenizer is not None):
+            random.setstate(state)
+            length = tokenizer.model_max_length if tokenizer.model_max_length < 1e6 else _LENGTH
+            padding = "max_length" if tokenizer.pad_token else False
+            found = tokenizer(caption, padding=padding, truncation=True, max_length=length, **options)
+            rest = [0] * (length - len(found.input_ids))  # GPT-2's tokenizer, for one, cannot pad.
+            encodings.append((torch.tensor(found.input_ids + rest), torch.tensor(found.attention_mask + rest)))
+        (ids, mask), *second = encodings
+        return {"input_ids": ids, "attention_mask": mask} | ({"input_ids_2": second[0][0]} if second else {})

@@ -1,0 +1,60 @@
+"""The choices of a training run."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from accelerate import Accelerator
+
+from ti_loader.errors import BadValueError
+
+PRECISIONS = {"no": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """How to train.
+
+    Attributes:
+        vectors: How many vectors the embedding has.
+        init: The words whose vectors it starts from. By default, the word `kind`.
+        kind: `"object"` or `"style"`: the templates for pictures with no caption.
+        size: The pictures' side in pixels. By default, the model's own.
+        batch_size: Pictures in one pass of one process.
+        accumulate: Passes in one step.
+        precision: `"no"`, `"fp16"` or `"bf16"`. By default, what `accelerate launch` was given.
+        shuffle: Put the vectors in a new order for each picture.
+        progressive: Begin with one vector, and add the others over the first half of the run.
+        checkpoint_every: Steps between checkpoints. Each also validates and draws a sample.
+        sample_prompt: The samples' prompt. By default, the first caption.
+    """
+
+    vectors: int = 1
+    steps: int = 1000
+    init: str | None = None
+    kind: str = "object"
+    size: int | None = None
+    batch_size: int = 1
+    accumulate: int = 1
+    learning_rate: float = 5e-3
+    precision: str | None = None
+    gradient_checkpointing: bool = False
+    shuffle: bool = False
+    progressive: bool = False
+    seed: int = 0
+    checkpoint_every: int = 250
+    sample_prompt: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("vectors", "steps", "batch_size", "accumulate", "checkpoint_every", "size"):
+            value = getattr(self, name)
+            if (type(value) is not int or value < 1) and (name, value) != ("size", None):
+                raise BadValueError(f"{name} is {value!r}. Pass 1 or more.")
+        if not isinstance(self.learning_rate, int | float) or not 0 < self.learning_rate < math.inf:
+            raise BadValueError(f"learning_rate is {self.learning_rate!r}. Pass a number above 0, such as 0.005.")
+        if self.precision not in (None, *PRECISIONS):
+            raise BadValueError(f"precision is {self.precision!r}. Pass one of {', '.join(map(repr, PRECISIONS))}.")
+
+    def dtype(self) -> torch.dtype:
+        """The dtype of the frozen model's sums. Loading the model in it saves memory and time."""
+        return PRECISIONS[self.precision or Accelerator().mixed_precision]

@@ -4,8 +4,10 @@ import http.client
 import logging
 import os
 import shutil
+import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -135,3 +137,18 @@ class Proxy(Server):
         result = Reply(reply.status, reply.read(), kept)
         connection.close()
         return result
+
+
+@contextmanager
+def encoder_server(export, *options, **variables):
+    """`ti-loader serve` on loopback. Yields its address and its process."""
+    port = free_port()
+    command = [sys.executable, "-m", "ti_loader", "serve", export, "--port", port, *options]
+    process = subprocess.Popen(list(map(str, command)), env=os.environ | variables, start_new_session=True)
+    try:
+        wait_for(f"http://127.0.0.1:{port}/health", process)
+        yield f"http://127.0.0.1:{port}", process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import huggingface_hub as hub
 from huggingface_hub import errors
@@ -50,15 +50,22 @@ class HubBlob(Blob):
             raise NotFoundError(f"{self.location} holds no embedding files. Check the address.")
         with _refusals(self.location):
             cached = hub.try_to_load_from_cache(self.repo, self.path, revision=self.revision)
-            if not isinstance(cached, str):
+            if cached is None:
                 url = hub.hf_hub_url(self.repo, self.path, revision=self.revision)
-                size = self._size or hub.get_hf_file_metadata(url).size or 0
-                if size > HEAD:  # A LoRA or a model: fetch only what is asked for.
-                    headers = hub.utils.build_hf_headers() | {"Range": f"bytes={start}-{end - 1}"}
-                    reply = hub.get_session().get(url, headers=headers, follow_redirects=True)
-                    hub.utils.hf_raise_for_status(reply)
-                    return (reply.content if reply.status_code == 206 else reply.content[start:end]), size
-            return LocalBlob(hub.hf_hub_download(self.repo, self.path, revision=self.revision)).fetch(start, end)
+                with suppress(errors.RemoteEntryNotFoundError):  # The download below notes that in the cache.
+                    size = self._size or hub.get_hf_file_metadata(url).size or 0
+                    if size > HEAD:  # A LoRA or a model: fetch only what is asked for.
+                        headers = hub.utils.build_hf_headers() | {"Range": f"bytes={start}-{end - 1}"}
+                        reply = hub.get_session().get(url, headers=headers, follow_redirects=True)
+                        hub.utils.hf_raise_for_status(reply)
+                        return (reply.content if reply.status_code == 206 else reply.content[start:end]), size
+            try:
+                path = hub.hf_hub_download(self.repo, self.path, revision=self.revision)
+            except errors.LocalEntryNotFoundError as error:
+                if cached is None:
+                    raise
+                raise NotFoundError(f"{self.location} did not exist when the Hub was last reached.") from error
+            return LocalBlob(path).fetch(start, end)
 
     def _sizes(self, folder: str) -> dict[str, int | None]:
         try:

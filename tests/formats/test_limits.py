@@ -1,0 +1,112 @@
+import io
+import json
+import os
+import struct
+import tracemalloc
+import zipfile
+import zlib
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.formats.fuzz import SEEDS, check
+from tests.formats.samples import READABLE, A, Calls
+from tests.support.files import safe_bytes, torch_bytes, write
+from tests.support.oracle import assert_same
+from ti_loader import TILoaderError, read_embeddings
+
+
+def png(*chunks):
+    framed = (struct.pack(">I", len(body) - 4) + body + zlib.crc32(body).to_bytes(4) for body in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def zip_bomb():
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr("a/data.pkl", bytes(70 << 20))
+    return buffer.getvalue()
+
+
+def nested(depth, width):
+    value = ()
+    for _ in range(depth):
+        value = (value,) * width
+    return torch_bytes({"<a>": A, "more": value})
+
+
+def header(side):
+    return b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)
+
+
+TOO_MUCH = {
+    "unpacked size is 73": zip_bomb,
+    "unpacked size is over": lambda: png(header(1), b"zTXtsd-ti-embedding\0\0" + zlib.compress(bytes(99 << 20), 1)),
+    "pixels number": lambda: png(header(9000), b"IDAT"),
+    "nesting": lambda: nested(100, 1),
+    "objects number": lambda: nested(30, 2),
+    "header's size": lambda: struct.pack("<Q", 1 << 30) + b"{",
+    "limit is 1024 vectors": lambda: safe_bytes({"<a>": torch.zeros(1025, 2)}),
+    "values number": lambda: torch_bytes({"<a>": torch.zeros(1).expand(1 << 20, 1 << 20)}),
+    "tensors number": lambda: safe_bytes({f"<{i}>": A[0] for i in range(4097)}),
+}
+
+
+@pytest.mark.parametrize("what", TOO_MUCH)
+def test_a_file_past_a_limit_is_refused_in_little_memory(what, tmp_path):
+    path = write(tmp_path / "much.pt", TOO_MUCH[what]())
+    tracemalloc.start()
+    try:
+        with pytest.raises(TILoaderError, match=what):
+            read_embeddings(path)
+        assert tracemalloc.get_traced_memory()[1] < 40 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def huge_lora(gap):
+    entries = {
+        "__metadata__": {"<s1>": "<embed>"},
+        "lora_a.weight": {"dtype": "F32", "shape": [gap // 4], "data_offsets": [0, gap]},
+        "<s1>": {"dtype": "F32", "shape": [32], "data_offsets": [gap, gap + 128]},
+    }
+    text = json.dumps(entries).encode()
+    return struct.pack("<Q", len(text)) + text, A[0].numpy().tobytes()
+
+
+def test_large_files_are_not_read_whole(tmp_path):
+    head, tail = huge_lora(gap := 1 << 30)
+    with (tmp_path / "lora.safetensors").open("wb") as file:
+        file.write(head)
+        file.seek(gap, os.SEEK_CUR)
+        file.write(tail)
+    assert_same(read_embeddings(tmp_path / "lora.safetensors")[0].vectors[0], A[:1])
+    os.truncate(write(tmp_path / "model.ckpt", READABLE["a1111.pt"][0]), gap)
+    with pytest.raises(TILoaderError, match="size is 1,073,741,824, and the limit is 67,108,864"):
+        read_embeddings(tmp_path / "model.ckpt")
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickle_that_names_another_global_runs_nothing(zipped, tmp_path):
+    torch.serialization.add_safe_globals([os.mkdir])  # Not even one that the program has allowed.
+    try:
+        data = torch_bytes({"<a>": Calls(os.mkdir, str(tmp_path / "ran"))}, _use_new_zipfile_serialization=zipped)
+        with pytest.raises(TILoaderError, match=r"calls '\w+\.mkdir'.*nothing in it was run"):
+            read_embeddings(write(tmp_path / "bad.pt", data))
+    finally:
+        torch.serialization.clear_safe_globals()
+    assert not (tmp_path / "ran").exists()
+
+
+@settings(max_examples=600)
+@given(
+    st.sampled_from(SEEDS), st.lists(st.tuples(st.floats(0, 1), st.integers(0, 4), st.binary(max_size=4)), max_size=4)
+)
+def test_a_mutated_file_gives_finite_vectors_or_a_refusal(seed, edits):
+    data = bytearray(seed)
+    for place, length, new in edits:
+        start = int(place**2 * len(data))
+        data[start : start + length] = new
+    assert all(part.isfinite().all() for embedding in check(bytes(data)) for part in embedding.vectors)

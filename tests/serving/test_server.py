@@ -1,0 +1,151 @@
+import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import urllib3
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.models import pair, pipeline, vectors
+from tests.support.oracle import assert_same, expected, picture
+from tests.support.s3 import Bucket
+from tests.support.servers import Proxy, Reply, encoder_server
+from ti_loader import Registry, TILoaderError, attach
+from ti_loader.cli import main
+from ti_loader.onnx import export
+from ti_loader.serving import Client
+
+KEY, QUEUE = "open sesame", 12
+
+
+@pytest.fixture(scope="module")
+def served(moto_endpoint, tmp_path_factory):
+    folder, pipe = tmp_path_factory.mktemp("served"), attach(pipeline("sdxl"))
+    pipe.add_textual_inversion_embedding("<baked>", pair(2, seed=9))
+    export(pipe, folder / "export")
+    with Proxy(moto_endpoint) as proxy, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", proxy.url)
+        registry = Registry(Bucket(moto_endpoint, proxy).uri, cache_dir=folder)
+        registry.publish({"toy": pair(3), "slow": pair(1), "big": pair(75), "sd1": vectors(2)})
+        registry.set_alias("toy", "prod", registry.publish(pair(4, seed=1), "toy"))
+        options = "--registry", registry.location, "--max-queue", QUEUE
+        with encoder_server(folder / "export", *options, TI_LOADER_API_KEY=KEY, XDG_CACHE_HOME=str(folder)) as (url, _):
+            yield SimpleNamespace(url=url, client=Client(url, api_key=KEY), proxy=proxy, pipe=pipe, folder=folder)
+
+
+def metrics(served):
+    text = urllib3.request("GET", f"{served.url}/metrics", headers={"X-API-Key": KEY}).data.decode()
+    samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
+    return {sample.name + sample.labels.get("status", ""): sample.value for sample in samples}
+
+
+def test_a_reply_is_what_the_pipeline_takes(served):
+    reply = served.client("a <toy@prod> <baked>", "<toy@1>")
+    assert reply.versions == {"toy@prod": 2, "toy@1": 1}
+    for side, pieces in (("", ("a", pair(4, seed=1), pair(2, seed=9))), ("negative_", (pair(3),))):
+        found = [reply[f"{side}prompt_embeds"], reply[f"{side}pooled_prompt_embeds"]]
+        assert_same(found, expected(*pieces, family="sdxl"), 2e-5)
+    assert_same(picture(served.pipe, **served.client("<baked>")), picture(served.pipe, "<baked>"), 1e-4)
+    assert served.client(["<big> cat", "dog"], clip_skip=1)["negative_prompt_embeds"].shape == (2, 154, 80)
+
+
+BAD = [
+    (b"{", 400, "not valid JSON"),
+    (b"[" * 5000, 400, "not valid JSON"),
+    (b'{"prompt": "\\ud800"}', 400, "not valid JSON"),
+    ({"prompt": "a", "source": "/etc/passwd"}, 400, "only these fields"),
+    ({}, 400, "prompt must be text"),
+    ({"prompt": ["a", 1]}, 400, "prompt must be text"),
+    ({"prompt": "a", "negative_prompt": 0}, 400, "negative_prompt must be text"),
+    ({"prompt": "a", "clip_skip": 99}, 400, "clip_skip"),
+    ({"prompt": "a" * 70_000}, 413, "at most 65,536 bytes"),
+    ({"prompt": ["a"] * 33}, 400, "limit is 64"),
+    ({"prompt": "<big>" * 33}, 400, "limit is 64"),
+    ({"prompt": "<baked>" * 257}, 400, "at most 256 triggers"),
+    ({"prompt": "<toys>"}, 404, "Did you mean 'toy'"),
+    ({"prompt": "<toy@9>"}, 404, "no version 9"),
+    ({"prompt": "<sd1>"}, 400, "another model"),
+]
+
+
+def test_a_bad_request_fails_alone(served):
+    def both(case):
+        body, status, message = case
+        good = pool.submit(served.client, "<toy@1>")
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        reply = urllib3.request("POST", f"{served.url}/encode", body=body, headers={"X-API-Key": KEY})
+        assert (reply.status, message in reply.json()["detail"]) == (status, True), reply.data
+        return good.result()["prompt_embeds"]
+
+    with ThreadPoolExecutor(5) as pool, ThreadPoolExecutor(5) as senders:
+        found = list(senders.map(both, BAD * 2))
+    assert_same(found, expected(pair(3), family="sdxl")[:1] * len(found), 2e-5)
+    counts = metrics(served)
+    assert counts["ti_loader_batch_size_sum"] > counts["ti_loader_batch_size_count"]
+    assert counts["ti_loader_requests_total413"] == 2
+
+
+def test_a_path_or_an_address_in_a_prompt_is_text(served):
+    served.proxy.requests.clear()
+    assert served.client(f"<{served.folder}> <s3://b/k> <../toy> <hf://a/b> <baked>").versions == {}
+    assert served.proxy.requests == []
+
+
+def test_only_the_health_check_is_open(served):
+    with pytest.raises(PermissionError, match=r"401.*API key"):
+        Client(served.url, api_key="wrong")("a cat")
+    assert [urllib3.request("GET", served.url + path).status for path in ("/health", "/metrics")] == [200, 401]
+
+
+def test_a_slow_read_holds_up_only_its_requests_and_the_queue_is_bounded(served):
+    def wait_until_queued(count):
+        deadline = time.monotonic() + 15
+        while metrics(served)["ti_loader_queue_length"] < count:
+            assert time.monotonic() < deadline
+
+    release = threading.Event()
+    served.proxy.fault = lambda request: release.wait(60) and None if "slow" in request.path else None
+    with ThreadPoolExecutor(QUEUE) as pool:
+        try:
+            slow = [pool.submit(served.client, "<slow>") for _ in range(QUEUE - 1)]
+            wait_until_queued(QUEUE - 1)
+            assert served.client("<toy>").versions == {"toy": 2} and not any(call.done() for call in slow)
+            slow.append(pool.submit(served.client, "<slow>"))
+            wait_until_queued(QUEUE)
+            with pytest.raises(ConnectionError, match=r"503.*waiting already"):
+                served.client("a cat")
+        finally:
+            release.set()
+    assert [call.result().versions for call in slow] == [{"slow": 1}] * QUEUE
+
+
+def test_an_outage_is_503_for_what_is_not_cached(served):
+    served.proxy.fault = lambda _: Reply(0)
+    try:
+        with pytest.raises(ConnectionError, match=r"503.*Cannot reach S3"):
+            served.client("<unseen>")
+    finally:
+        served.proxy.fault = lambda _: None
+
+
+def test_two_workers_stop_with_the_server(served, tmp_path):
+    with encoder_server(served.folder / "export", "--workers", 2, "--registry", tmp_path) as (url, process):
+        assert_same(Client(url)("a cat")["prompt_embeds"], expected("a cat", family="sdxl")[0], 2e-5)
+        children = psutil.Process(process.pid).children(recursive=True)
+        assert {c.laddr.ip for child in children for c in child.net_connections()} == {"127.0.0.1"}
+        process.terminate()
+        assert process.wait(60) == 0
+        _, alive = psutil.wait_procs(children, timeout=5)
+        assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+    with pytest.raises(TILoaderError, match="Cannot reach the server"):
+        Client(url)("a cat")
+
+
+def test_what_cannot_be_served_is_refused_before_anything_listens(tmp_path, capsys, monkeypatch):
+    monkeypatch.delenv("TI_LOADER_API_KEY", raising=False)
+    for options, message in ((["--host", "0.0.0.0"], "needs an API key"), ([], "holds no export")):
+        assert main(["serve", str(tmp_path), *options]) == 1
+        assert message in capsys.readouterr().err

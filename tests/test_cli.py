@@ -1,0 +1,149 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.torch
+from PIL import Image
+
+from tests.formats.samples import READABLE, REFUSED, WIDE, A, B
+from tests.support.files import a1111, write
+from tests.support.models import pipeline, vectors
+from tests.support.oracle import assert_reads, assert_same, stock
+from ti_loader import Registry, read_embeddings, toy
+from ti_loader.cli import main
+from ti_loader.toy.shapes import orange_share
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """Run a command in an empty folder. Returns what it printed, or on a failure its message."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words, code=0):
+        capsys.readouterr()
+        assert main(list(map(str, words))) == code
+        printed = capsys.readouterr()
+        return json.loads(printed.out) if "--json" in words else printed.err if code else printed.out
+
+    return run
+
+
+def test_demo(run):
+    printed = run("demo")
+    assert "toy model" in printed and "MultiHeadAttention: 2" in printed
+    without, loaded, on_onnx = np.split(np.asarray(Image.open("demo-output/demo.png"), int)[30:, 110:], 3)
+    assert orange_share(without) < 0.02 < 0.1 < orange_share(loaded) and abs(loaded - on_onnx).max() <= 2
+    assert sum(path.stat().st_size for path in toy.MODEL.parent.rglob("*") if path.is_file()) < 3_000_000
+
+
+def test_generate(run):
+    Registry().publish(toy.EMBEDDINGS / "hoop.safetensors", "stored")
+    options = "--model", "toy", "--guidance", 2
+    assert "<hoop>: 2 vectors" in run("generate", *options, "--embedding", toy.EMBEDDINGS, "a <hoop> on blue")
+    run("generate", *options, "a <stored@1> on blue")
+    first, second = Image.open("image-1.png"), Image.open("image-2.png")
+    assert orange_share(first) > 0.1 and first.tobytes() == second.tobytes()
+    assert "Cannot open the model" in run("generate", "--model", ".", "a cat", code=1)
+
+
+def test_inspect(run, tmp_path):
+    write(tmp_path / "xl.safetensors", {"clip_l": vectors(2, 768), "clip_g": vectors(2, 1280)})
+    write(tmp_path / "bad.pt", REFUSED["lfs"][0])
+    good, bad = run("inspect", "xl.safetensors", "bad.pt", "--json", code=1)
+    assert (good["trigger"], good["layout"], good["shapes"]) == ("xl", "clip_l+clip_g", [[2, 768], [2, 1280]])
+    assert "SDXL" in good["fits"] and len(good["digest"]) == 64 and "Git LFS" in bad["error"]
+
+    stock().save_pretrained("model")
+    words = stock().text_encoder.get_input_embeddings().weight[stock().tokenizer.encode("cat whale")[1:-1]]
+    write(tmp_path / "near.bin", {"<near>": 3 * words})
+    near, other = run("inspect", "near.bin", "xl.safetensors", "--model", "model", "--json")
+    assert [found.split()[0] for found in near["nearest"]] == ["cat", "whale"] and other["nearest"] is None
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_a_files_text_is_shown_as_text(terminal, run, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: terminal)
+    monkeypatch.setenv("COLUMNS", "200")
+    assert r"[red]:smile:\x1b[2J" in run("inspect", write(tmp_path / "a.bin", {"[red]:smile:\x1b[2J": A}).name)
+
+
+def test_convert(run, tmp_path):
+    write(tmp_path / "My Style.pt", a1111(A))
+    run("convert", "My Style.pt", "one.safetensors", "--trigger", "<Toy>")
+    (plain := pipeline()).load_textual_inversion("one.safetensors")
+    assert_reads(plain, "<toy>", A)
+    assert read_embeddings("one.safetensors")[0].trigger == "<Toy>"
+    assert "--force" in run("convert", "My Style.pt", "one.safetensors", code=1)
+
+    for name in ("nested.bin", "cog.pti"):
+        write(tmp_path / "in" / name, READABLE[name][0])
+    assert "Give a folder" in run("convert", "in", "all.safetensors", code=1)
+    run("convert", "in", "out")
+    assert read_embeddings("out") == read_embeddings("in")
+    assert_same(safetensors.torch.load_file("out/cog.safetensors"), {"clip_l": A, "clip_g": WIDE})
+
+
+def test_the_registry_commands(run, s3, tmp_path, monkeypatch):
+    monkeypatch.setenv("TI_LOADER_REGISTRY", s3.uri)
+    write(tmp_path / "toy.pt", a1111(A))
+    write(tmp_path / "new.pt", a1111(B))
+    assert run("publish", "toy.pt", "--json") == [{"name": "toy", "version": 1}]
+    assert "toy\t2" in run("publish", "new.pt", "--name", "Toy", "--description", "007")
+    run("alias", "toy", "prod", 1)
+    assert [(v["aliases"], v["description"]) for v in run("history", "toy", "--json")] == [
+        (["prod"], None),
+        ([], "007"),
+    ]
+    assert "toy\t2\tprod: 1\t2x32" in run("list", "--long")
+    run("pull", "toy@prod")
+    assert "--force" in run("pull", "toy", code=1)
+    assert_same(read_embeddings("toy.safetensors")[0].vectors[0], A)
+    run("delete", "toy")
+    assert (run("list", "--json"), run("list", "--deleted", "--json")) == ([], [{"name": "toy"}])
+    assert "--undo" in run("pull", "toy", code=1)
+    run("delete", "--undo", "toy")
+    assert "No damage in the 1 name" in run("verify")
+    s3.put(s3.keys()[0], b"rot")
+    assert "corrupted" in run("verify", "--json", code=1)[0]["error"]
+    assert run("list", "--registry", tmp_path / "other", "--json") == []
+
+
+def test_export_loads_only_the_text_encoders(run, tmp_path):
+    stock("sdxl").save_pretrained("model")
+    (tmp_path / "model" / "unet" / "diffusion_pytorch_model.safetensors").unlink()
+    write(tmp_path / "xl.safetensors", {"clip_l": A, "clip_g": WIDE})
+    rows = run("export", "out", "--model", "model", "--embedding", "xl.safetensors", "--dtype", "int8", "--json")
+    assert [(row["fused"]["MultiHeadAttention"], 0 < row["error"] < 0.1) for row in rows] == [(3, True)] * 2
+    manifest = json.loads((tmp_path / "out" / "manifest.json").read_text())
+    assert (manifest["triggers"], manifest["recipe"], manifest["zero_negative"]) == (["xl"], "sdxl", True)
+
+
+def python(code, cwd):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=cwd)
+
+
+def test_registry_commands_do_not_import_torch(tmp_path):
+    Registry().publish(A, "a")
+    code = """if True:
+        import sys
+        from ti_loader.cli import main
+        for line in ("list --long", "history a", "alias a prod 1", "pull a", "verify", "delete a"):
+            assert main(line.split()) == 0
+        print({"torch", "boto3", "onnx", "onnxruntime"} & set(sys.modules))
+    """
+    assert python(code, tmp_path).stdout.endswith("set()\n")
+
+
+def test_a_missing_extra_is_named(tmp_path):
+    code = """if True:
+        import sys
+        sys.modules.update(dict.fromkeys(["onnx", "litserve", "webdataset"]))
+        from ti_loader.cli import main
+        lines = "export out --model toy", "serve out", "train . --model toy --trigger t --output t.safetensors"
+        print([main(line.split()) for line in lines])
+    """
+    result = python(code, tmp_path)
+    assert result.stdout == "[1, 1, 1]\n"
+    assert all(f"ti-loader[{extra}]" in result.stderr for extra in ("onnx", "serve", "train"))

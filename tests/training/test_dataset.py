@@ -1,0 +1,129 @@
+import io
+import json
+import random
+import tarfile
+
+import numpy as np
+import pytest
+import torch
+import transformers
+import webdataset
+from PIL import Image
+
+from tests.support.files import write
+from tests.support.models import tokenizer, vectors
+from tests.support.oracle import assert_same
+from ti_loader.training import ImageTextDataset
+
+
+def picture(mode="RGB", colour=(255, 0, 0), **options):
+    buffer = io.BytesIO()
+    Image.new(mode, (24, 16), colour).save(buffer, **{"format": "PNG"} | options)
+    return buffer.getvalue()
+
+
+def dataset(folder, files, tok=None, **options):
+    for name, data in files.items():
+        write(folder / name, data)
+    return ImageTextDataset(folder, tok or tokenizer(), "<x>", size=8, **options)
+
+
+def captions(data):
+    return [sample.captions for sample in data.samples]
+
+
+def test_pictures_as_people_keep_them(tmp_path):
+    exif, halves = Image.Exif(), Image.fromarray(np.repeat(np.uint8([[0] * 8 + [255] * 8]), 16, 0))
+    exif[0x0112] = 6  # Turn it a quarter clockwise: the dark left half comes to the top.
+    halves.save(tmp_path / "0.JPG", exif=exif, quality=100)
+    files = {
+        "1.PNG": picture("RGBA", (0, 0, 0, 0)),
+        "2.jpeg": picture("CMYK", (0, 255, 255, 0), format="JPEG"),
+        "3.png": picture("I;16", 0x8000),
+        "sub/4.webp": picture("L", 0, format="WEBP", lossless=True),
+        ".DS_Store": b"\0",
+        "._1.PNG": b"\0",
+        "Thumbs.db": b"\0",
+    }
+    turned, *plain = (item["pixel_values"] for item in dataset(tmp_path, files))
+    assert turned[:, :3].max() < -0.9 and turned[:, 5:].min() > 0.9
+    wanted = torch.tensor([[1.0, 1, 1], [1, -1, -1], [0, 0, 0], [-1, -1, -1]])
+    assert_same(torch.stack(plain), wanted[..., None, None].expand(4, 3, 8, 8), 0.02)
+
+
+def test_captions_from_files_tables_and_templates(tmp_path):
+    files = {name: picture() for name in ("a.v2.png", "b/é.png", "c/1.png", "d.png")} | {
+        "a.v2.TXT": b"\xef\xbb\xbfa <x> cat\r\n\r\n<X>, 007 \r\n",
+        "b/metadata.csv": '\ufefffile_name,text\r\ne\u0301.png,"a <x>, ""NA"""\r\n,\r\n'.encode(),
+        "metadata.jsonl": json.dumps({"file_name": "./c/1.png", "text": "猫\u2028<x>"}, ensure_ascii=False).encode(),
+    }
+    data = dataset(tmp_path, files, kind="style")
+    assert captions(data)[:3] == [["a <x> cat", "<X>, 007"], ['a <x>, "NA"'], ["猫\u2028<x>"]]
+    assert "a picture in the style of <x>" in captions(data)[3]
+    random.seed(0)
+    drawn = {tuple(item["input_ids"][item["attention_mask"].bool()].tolist()) for item in (data[0] for _ in range(20))}
+    assert drawn == {tuple(tokenizer().encode(text)) for text in captions(data)[0]}
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda: transformers.BertTokenizer(
+            vocab={t: i for i, t in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "x"])}
+        ),
+        lambda: transformers.GPT2Tokenizer(vocab={t: i for i, t in enumerate("<x>")}, merges=[]),
+    ],
+)
+def test_any_tokenizer(other, tmp_path):
+    item = dataset(tmp_path, {"a.png": picture(), "a.txt": b"<x>"}, other())[0]
+    assert item["input_ids"].shape == (77,)
+    assert item["input_ids"][item["attention_mask"].bool()].tolist() == other().encode("<x>")
+
+
+def test_every_problem_is_reported_by_name(pipe, tmp_path):
+    pipe.add_textual_inversion_embedding("<x>", vectors(3))
+    files = {f"{name}.png": picture() for name in ("good", "lacks", "latin", "long")} | {
+        "cut.png": picture()[:50],
+        "page.jpg": b"<html>",
+        "lacks.txt": b"a <x>\na cat",
+        "latin.txt": "café <x>".encode("latin-1"),
+        "long.txt": b"cat " * 74 + b"<x>",
+        "metadata.csv": b"file_name,text\ngone.png,<x>\n",
+        "sub/metadata.jsonl": b'{"file_name": "a.png", "text": "<x>"}\n{oops\n',
+        "more/metadata.csv": b"file_name,text\na.png,<x>, red\n",
+    }
+    with pytest.raises(ValueError, match="8 problem") as caught:
+        dataset(tmp_path, files, pipe.tokenizer)
+    for part in ("cut.png cannot", "page.jpg cannot", "lacks.png lacks", "latin.txt is not UTF-8", "long.png is too"):
+        assert part in str(caught.value)
+    for part in ("names 'gone.png'", "line 2, is not valid JSON", "line 2, has more cells"):
+        assert part in str(caught.value)
+
+
+def test_a_folder_with_no_pictures(tmp_path):
+    with pytest.raises(ValueError, match="holds no pictures"):
+        dataset(tmp_path, {"a.txt": b"<x>"})
+
+
+def test_shards_on_disk_and_on_s3(s3, tmp_path):
+    for number, caption in enumerate(({"txt": "a <x>\nthe <x>"}, {"json": {"caption": "my <x>"}})):
+        with webdataset.TarWriter(str(path := tmp_path / f"part-{number}.tar")) as shard:
+            shard.write({"__key__": "one", "png": picture()} | caption)
+        s3.put(f"set/{path.name}", path.read_bytes())
+    for location in (tmp_path, f"{tmp_path}/part-{{0..1}}.tar", f"{s3.uri}/set", f"{s3.uri}/set/part-{{0..1}}.tar"):
+        data = ImageTextDataset(location, tokenizer(), "<x>", size=8)
+        assert captions(data) == [["a <x>", "the <x>"], ["my <x>"]]
+        assert data[1]["pixel_values"][:, 0, 0].tolist() == [1, -1, -1]
+    with pytest.raises(ValueError, match=r"part-2\.tar does not exist"):
+        ImageTextDataset(f"{s3.uri}/set/part-{{0..2}}.tar", tokenizer(), "<x>")
+
+
+def test_a_plain_tar_of_a_folder(tmp_path):
+    files = {"a.v1.PNG": picture(), "b.png": picture(), "._b.png": b"", "b.txt": b"b <x>", "a.v1.txt": b"a <x>"}
+    with tarfile.open(tmp_path / "all.tar", "w") as archive:
+        for name, data in files.items():
+            archive.add(write(tmp_path / name, data), f"./{name}")
+    assert captions(ImageTextDataset(tmp_path / "all.tar", tokenizer(), "<x>")) == [["a <x>"], ["b <x>"]]
+    write(tmp_path / "cut.tar", (tmp_path / "all.tar").read_bytes()[:1560])
+    with pytest.raises(ValueError, match=r"cut\.tar is not a whole tar file"):
+        ImageTextDataset(tmp_path / "cut.tar", tokenizer(), "<x>")

@@ -1,5 +1,14 @@
-"""Run one with `python -m benchmarks.NAME`. Each prints a Markdown table."""
+"""Run one with `python -m benchmarks.NAME`. Each prints Markdown tables. Weights are random, at true sizes."""
+
+import atexit
+import os
+import shutil
+import tempfile
+from pathlib import Path
 
 from tests.support.environment import isolate
 
 isolate()
+SCRATCH = Path(tempfile.mkdtemp())
+atexit.register(shutil.rmtree, SCRATCH, ignore_errors=True)
+os.environ.update(XDG_CACHE_HOME=str(SCRATCH / "cache"), XDG_DATA_HOME=str(SCRATCH / "data"), TQDM_DISABLE="1")

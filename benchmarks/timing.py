@@ -35,3 +35,12 @@ def header(*names):
 
 def row(*cells):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def once(work):
+    return median(work, repeat=1, warm=0)
+
+
+def versus(work, ours, peer=None):
+    """A row under `header("Work", "ti_loader", "Peer", "Times faster")`."""
+    row(work, show(ours), *((show(peer), f"{peer / ours:,.{0 if peer > 10 * ours else 2}f}") if peer else ("", "")))

@@ -1,6 +1,8 @@
 """Real diffusers and transformers classes with random weights: tiny by default, true sizes on request."""
 
 import gzip
+import itertools
+import string
 from functools import cache
 
 import diffusers
@@ -29,16 +31,17 @@ BIG_G = {
 
 @cache
 def _vocabulary(full):
-    if full:
+    if full and MERGES.exists():
         lines = gzip.decompress(MERGES.read_bytes()).decode().split("\n")[1:48895]
         merges = [tuple(line.split()) for line in lines]
     else:
-        merges = merges_for(WORDS.split())
+        filler = map("".join, itertools.product(string.ascii_lowercase, repeat=4)) if full else ()
+        merges = merges_for([*WORDS.split(), *itertools.islice(filler, 48894)])[:48894]
     return vocabulary(merges), merges
 
 
 def tokenizer(*, full=False, cls=transformers.CLIPTokenizer, **options):
-    """A CLIP tokenizer. `full` gives CLIP's own 49,408 tokens, and needs the sample files."""
+    """A CLIP tokenizer. `full` gives 49,408 tokens: CLIP's own, if the sample files are there."""
     vocab, merges = _vocabulary(full)
     return cls(vocab=vocab, merges=merges, model_max_length=77, **options)
 

@@ -1,0 +1,152 @@
+"""The ONNX encoder beside its peers, with the result cache off: `python -m benchmarks.encoder [cuda] [CLIP-L|bigG]`."""
+
+import copy
+import shutil
+import sys
+import warnings
+
+import onnxruntime as ort
+import torch
+from onnxruntime.transformers.optimizer import optimize_model
+
+from benchmarks import SCRATCH
+from benchmarks.inputs import PROMPT, files
+from benchmarks.timing import header, median, once, race, row, show, versus
+from tests.support import models
+from ti_loader import attach
+from ti_loader.onnx import export
+
+DEVICE = "cuda" if "cuda" in sys.argv else "cpu"
+DTYPE = torch.float16 if DEVICE == "cuda" else torch.float32
+SIZES = {"CLIP-L": models.CLIP_L, "bigG": models.BIG_G}
+BATCHES = (1, 2, 8, 64)
+
+
+def finished(work, *arguments):
+    """The function, made to wait for the device."""
+    return lambda: (work(*arguments), getattr(torch, DEVICE).synchronize())
+
+
+def matrix_rate():
+    side = 8192 if DEVICE == "cuda" else 2048
+    square = torch.randn(side, side, device=DEVICE, dtype=DTYPE)
+    torch_rate = 2 * side**3 / median(finished(torch.mm, square, square))
+    # PyTorch's own BLAS is not the fastest on every CPU.
+    array = square.cpu().numpy()
+    return max(torch_rate, 2 * side**3 / median(lambda: array @ array)) if DEVICE == "cpu" else torch_rate
+
+
+class Outputs(torch.nn.Module):
+    def __init__(self, encoder):
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, input_ids):
+        return self.encoder(input_ids)[:2]
+
+
+def usual_export(encoder, path):
+    """PyTorch's exporter and then ONNX Runtime's optimizer."""
+    ids, config = torch.ones(2, 77, dtype=torch.int64), encoder.config
+    path.parent.mkdir()
+    with warnings.catch_warnings(action="ignore"):
+        names = {"input_names": ["input_ids"], "dynamic_axes": {"input_ids": {0: "batch"}}}
+        torch.onnx.export(Outputs(encoder).eval(), (ids,), str(path), dynamo=False, **names)
+    model = optimize_model(str(path), "clip", config.num_attention_heads, config.hidden_size, opt_level=0)
+    if DEVICE == "cuda":
+        model.convert_float_to_float16(keep_io_types=False)
+    model.save_model_to_file(str(path), use_external_data_format=True)
+    return model.get_fused_operator_statistics()
+
+
+def usual_session(path):
+    session = ort.InferenceSession(path, providers=[f"{DEVICE.upper()}ExecutionProvider"])
+
+    def run(ids):
+        binding = session.io_binding()
+        binding.bind_cpu_input("input_ids", ids.cpu().numpy())
+        for output in session.get_outputs():
+            binding.bind_output(output.name, DEVICE)
+        session.run_with_iobinding(binding)
+
+    return run
+
+
+def twin(pipe):
+    """Another pipeline on the same weights in memory."""
+    return copy.deepcopy(pipe, {id(weight): weight for weight in pipe.text_encoder.parameters()})
+
+
+def contenders(name):
+    stock, folder = models.pipeline(full=True, size=SIZES[name]), SCRATCH / name
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    pipes, fused, seconds = {}, {}, {}
+    for dtype in ("float16",) if DEVICE == "cuda" else ("float32", "int8"):
+        pipes[dtype] = attach(twin(stock))
+        seconds[dtype] = once(lambda: fused.update({dtype: export(pipes[dtype], folder / dtype, dtype)}))
+    peer = once(lambda: fused.update(peer=usual_export(stock.text_encoder, folder / "usual" / "model.onnx")))
+    header(f"Export {name}", "Time", "Fused attention nodes", "Error")
+    row("PyTorch export and optimizer", show(peer), sum(n for op, n in fused["peer"].items() if "Attention" in op), "")
+    for dtype, pipe in pipes.items():
+        model = fused[dtype].models["text_encoder"]
+        row(
+            f"ti_loader {dtype}, check included",
+            show(seconds[dtype]),
+            model.fused["MultiHeadAttention"],
+            f"{model.error:.1e}",
+        )
+        pipe.to(DEVICE, DTYPE).enable_onnx_text_encoder(folder / dtype, cache_size=0)
+    encoder = stock.to(DEVICE, DTYPE).text_encoder
+    runners = {f"ti_loader {dtype}": pipe.text_encoder for dtype, pipe in pipes.items()}
+    runners |= {"PyTorch": encoder, "PyTorch export and optimizer": usual_session(folder / "usual" / "model.onnx")}
+    if DEVICE == "cuda":
+        runners["torch.compile"] = torch.compile(encoder, mode="reduce-overhead", dynamic=False)
+    else:
+        runners["PyTorch bfloat16"] = copy.deepcopy(encoder).bfloat16()
+    return stock, pipes, runners
+
+
+def whole_requests(stock, pipes):
+    (path,) = files(1)
+
+    def encode(pipe):
+        pipe.encode_prompt(PROMPT, DEVICE, 1, True, "blurry, low quality")
+
+    def ours(pipe):
+        with pipe.textual_inversion_scope(path):
+            encode(pipe)
+
+    def peer():
+        stock.load_textual_inversion(path)
+        encode(stock)
+        stock.unload_textual_inversion()
+
+    times = race({dtype: finished(ours, pipe) for dtype, pipe in pipes.items()} | {"peer": finished(peer)})
+    header("A whole request", "ti_loader", "diffusers", "Times faster")
+    for dtype in pipes:
+        versus(dtype, times[dtype], times["peer"])
+
+
+@torch.no_grad()
+def compare(name):
+    stock, pipes, runners = contenders(name)
+    size, rate, columns = SIZES[name], matrix_rate(), {}
+    operations = 2 * 77 * size["num_hidden_layers"] * 12 * size["hidden_size"] ** 2
+    for batch in BATCHES:
+        ids = torch.randint(49406, (batch, 77), device=DEVICE)
+        ids[:, -1] = 49407
+        repeat = 100 if DEVICE == "cuda" else max(1, int(min(25, 2e12 / (operations * batch))))
+        work = {label: finished(run, ids) for label, run in runners.items()}
+        columns[batch] = race(work, repeat=repeat, warm=3 if DEVICE == "cuda" else min(1, repeat - 1))
+        columns[batch][f"The products alone, at {rate / 1e9:,.0f} GFLOP/s"] = operations * batch / rate
+    header(f"{name} on {DEVICE}", *(f"Batch {batch}" for batch in BATCHES))
+    for label in columns[1]:
+        row(label, *(show(columns[batch][label]) for batch in BATCHES))
+    if name == "CLIP-L":
+        whole_requests(stock, pipes)
+
+
+if __name__ == "__main__":
+    for name in [name for name in SIZES if name in sys.argv] or SIZES:
+        compare(name)

@@ -1,0 +1,80 @@
+"""The registry and S3 sources, on MinIO."""
+
+import os
+import time
+import uuid
+from pathlib import Path
+
+from benchmarks import SCRATCH
+from benchmarks.distance import delayed
+from benchmarks.inputs import PROMPT, files, shallow
+from benchmarks.timing import header, median, once, race, row, show, versus
+from tests.support.models import vectors
+from tests.support.s3 import Bucket
+from tests.support.servers import Proxy, minio_server
+from ti_loader import Registry, attach
+
+
+def fresh(location, **options):
+    return Registry(location, cache_dir=SCRATCH / uuid.uuid4().hex, **options)
+
+
+def reads(endpoint, proxy, count):
+    location, times = Bucket(endpoint, proxy).uri, {}
+    os.environ["AWS_ENDPOINT_URL"] = endpoint
+    every = {f"e{i}": vectors(8, 768, seed=i) for i in range(count)}
+    times["Publish all, for each name"] = show(once(lambda: fresh(location).publish(every)) / count)
+    times["`names`"] = show(median(fresh(location).names, repeat=3))
+    times["`verify`, for each name"] = show(once(fresh(location).verify) / count)
+
+    def gets():
+        cold, again, names = fresh(location), fresh(location, refresh_seconds=0), iter(every)
+        again.get("e0")
+        return {
+            "Cold": lambda: cold.get(next(names)),
+            "Revalidated": lambda: again.get("e0"),
+            "Warm": lambda: cold.get("e0"),
+        }
+
+    seconds = race(gets(), repeat=50)
+    os.environ["AWS_ENDPOINT_URL"] = proxy.url
+    for name, get in gets().items():
+        proxy.requests.clear()
+        get()
+        times[f"{name} `get`"] = f"{show(seconds[name])}, {len(proxy.requests)} requests"
+
+    pipe, loaded = attach(shallow()), attach(shallow())
+    pipe.use_textual_inversion_registry(fresh(location))
+    loaded.add_textual_inversion_embedding("<e0>", every["e0"])
+    plain = PROMPT.replace("<e0>", "a " * 8)
+    both = race({"reference": lambda: pipe.tokenizer(PROMPT), "words": lambda: pipe.tokenizer(plain)}, repeat=3000)
+    return times | {"A warm reference adds, over 8 words": show(both["reference"] - both["words"])}
+
+
+def far_away(endpoint):
+    bucket, paths = Bucket(endpoint, None), files(500)
+    uris = [bucket.put(Path(path).name, Path(path).read_bytes()) for path in paths]
+    with delayed(endpoint, 0.02) as url:
+        os.environ["AWS_ENDPOINT_URL"] = url
+        pipes, stock, client = [attach(shallow()) for _ in range(3)], shallow(), Bucket(url, None).client
+        ours = median(lambda: pipes.pop().load_textual_inversion_embeddings(uris), repeat=3, warm=0)
+        start, local = time.perf_counter(), SCRATCH / "download.safetensors"
+        for path in paths:
+            with local.open("wb") as file:
+                client.download_fileobj(bucket.name, Path(path).name, file)
+            stock.load_textual_inversion(str(local))
+    header("Work", "ti_loader", "`download_fileobj` and diffusers", "Times faster")
+    versus("Load 500 files from S3, 20 ms added to each request", ours, time.perf_counter() - start)
+
+
+def main():
+    with minio_server() as endpoint, Proxy(endpoint) as proxy:
+        small, large = (reads(endpoint, proxy, count) for count in (100, 10_000))
+        header("Registry on MinIO", "100 names", "10,000 names")
+        for name in small:
+            row(name, small[name], large[name])
+        far_away(endpoint)
+
+
+if __name__ == "__main__":
+    main()

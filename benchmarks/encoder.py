@@ -4,14 +4,16 @@ import copy
 import shutil
 import sys
 import warnings
+from functools import partial
 
+import onnx
 import onnxruntime as ort
 import torch
 from onnxruntime.transformers.optimizer import optimize_model
 
 from benchmarks import SCRATCH
 from benchmarks.inputs import PROMPT, files
-from benchmarks.timing import header, median, once, race, row, show, versus
+from benchmarks.timing import header, heats, median, once, row, show, versus
 from tests.support import models
 from ti_loader import attach
 from ti_loader.onnx import export
@@ -28,12 +30,16 @@ def finished(work, *arguments):
 
 
 def matrix_rate():
-    side = 8192 if DEVICE == "cuda" else 2048
+    """Operations a second in one large product, by the faster of PyTorch and, on the CPU, ONNX Runtime."""
+    side = 8192 if DEVICE == "cuda" else 1536
     square = torch.randn(side, side, device=DEVICE, dtype=DTYPE)
-    torch_rate = 2 * side**3 / median(finished(torch.mm, square, square))
-    # PyTorch's own BLAS is not the fastest on every CPU.
-    array = square.cpu().numpy()
-    return max(torch_rate, 2 * side**3 / median(lambda: array @ array)) if DEVICE == "cpu" else torch_rate
+    runners = {"torch": finished(torch.mm, square, square)}
+    if DEVICE == "cpu":
+        text = '<ir_version: 8, opset_import: ["" : 17]> g (float[N, N] x) => (float[N, N] y) { y = MatMul(x, w) }'
+        model = onnx.parser.parse_model(text)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(square.numpy(), "w"))
+        runners["onnx"] = partial(ort.InferenceSession(model.SerializeToString()).run, None, {"x": square.numpy()})
+    return 2 * side**3 / min(median(work, repeat=21) for work in runners.values())
 
 
 class Outputs(torch.nn.Module):
@@ -122,7 +128,12 @@ def whole_requests(stock, pipes):
         encode(stock)
         stock.unload_textual_inversion()
 
-    times = race({dtype: finished(ours, pipe) for dtype, pipe in pipes.items()} | {"peer": finished(peer)})
+    times = heats(
+        {dtype: finished(ours, pipe) for dtype, pipe in pipes.items()} | {"peer": finished(peer)},
+        rounds=3,
+        repeat=3,
+        warm=1,
+    )
     header("A whole request", "ti_loader", "diffusers", "Times faster")
     for dtype in pipes:
         versus(dtype, times[dtype], times["peer"])
@@ -136,9 +147,10 @@ def compare(name):
     for batch in BATCHES:
         ids = torch.randint(49406, (batch, 77), device=DEVICE)
         ids[:, -1] = 49407
-        repeat = 100 if DEVICE == "cuda" else max(1, int(min(25, 2e12 / (operations * batch))))
+        repeat = 30 if DEVICE == "cuda" else max(1, int(min(7, 4e11 / (operations * batch))))
         work = {label: finished(run, ids) for label, run in runners.items()}
-        columns[batch] = race(work, repeat=repeat, warm=3 if DEVICE == "cuda" else min(1, repeat - 1))
+        rounds = 1 if DEVICE == "cpu" and operations * batch > 2e12 else 5
+        columns[batch] = heats(work, rounds=rounds, repeat=repeat, warm=3 if DEVICE == "cuda" else min(1, repeat - 1))
         columns[batch][f"The products alone, at {rate / 1e9:,.0f} GFLOP/s"] = operations * batch / rate
     header(f"{name} on {DEVICE}", *(f"Batch {batch}" for batch in BATCHES))
     for label in columns[1]:

@@ -1,5 +1,6 @@
 """Loading, swapping and tokenising, beside diffusers' loader."""
 
+import statistics
 from pathlib import Path
 
 import safetensors.torch
@@ -12,9 +13,12 @@ PADDED = {"padding": "max_length", "max_length": 77, "truncation": True, "return
 
 
 def first_load(sources, family="sd"):
-    pipes = [attach(shallow(family)) for _ in range(3)]
-    spent = list(pipes)
-    return median(lambda: spent.pop().load_textual_inversion_embeddings(sources), repeat=3, warm=0), pipes[0]
+    """The median of five, each into a new pipeline, so that growing the table is counted."""
+    times = []
+    for _ in range(5):
+        pipe = attach(shallow(family))
+        times.append(once(lambda: pipe.load_textual_inversion_embeddings(sources)))
+    return statistics.median(times), pipe
 
 
 def swap(load, unload, source):

@@ -20,6 +20,12 @@ def race(runners, *, repeat=9, warm=1):
     return {name: statistics.median(taken[warm:]) for name, taken in times.items()}
 
 
+def heats(runners, *, rounds, repeat, warm):
+    """As `race`, in turns of several calls: a library's idle threads spin for a while, and slow the next one."""
+    medians = [{name: median(work, repeat=repeat, warm=warm) for name, work in runners.items()} for _ in range(rounds)]
+    return {name: statistics.median(found[name] for found in medians) for name in runners}
+
+
 def show(seconds):
     for limit, unit in ((1, "s"), (1e-3, "ms"), (0, "µs")):
         if seconds >= limit:

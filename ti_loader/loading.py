@@ -27,7 +27,6 @@ class LoadReport:
 
 
 def _check(embedding: Embedding, slots: Sequence[Slot], *, replace: bool, shadow: bool) -> None:
-    parts_for(embedding, slots)
     key = key_of(embedding.trigger)
     for slot in slots:
         if loaded := slot.tokenizer.lexicon.entries.get(key):
@@ -54,13 +53,15 @@ def _place(
 ) -> tuple[list[list[Entry]], LoadReport]:
     """Check what was read and write it into free rows. Returns each slot's new entries."""
 
+    parts: dict[int, Sequence[int]] = {}
+
     def check(embedding: Embedding, named: bool) -> None:
+        parts[id(embedding)] = parts_for(embedding, slots)
         # Loading a folder again is no clash with itself.
         _check(embedding, slots, replace=replace or (not named and _is_loaded(embedding, slots)), shadow=shadow)
 
     embeddings, skipped = reading.select(check)
-    parts = [parts_for(embedding, slots) for embedding in embeddings]
-    items = [[(e, part[i]) for e, part in zip(embeddings, parts, strict=True)] for i in range(len(slots))]
+    items = [[(embedding, parts[id(embedding)][i]) for embedding in embeddings] for i in range(len(slots))]
     make_room(slots, [sum(e.shapes[part][0] for e, part in own) for own in items])
     warn_of_skipped(skipped)  # Before any trigger changes, since a warning can be made to raise.
     entries = [slot.place(own) for slot, own in zip(slots, items, strict=True)]

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from ti_loader.triggers import key_of
 
 SUFFIXES = ("", "_2", "_3")
 _LEGACY_EOS = 2
+_WRITTEN_TOGETHER = 64  # Embeddings. Joining them all would double a large load's memory.
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Slot:
     def name(self) -> str:
         return f"text_encoder{self.suffix}"
 
-    @property
+    @cached_property
     def width(self) -> int:
         return int(trunk(self.encoder).embeddings.position_embedding.embedding_dim)
 
@@ -63,8 +65,11 @@ class Slot:
             entry.free = self.table.free
             self.tokenizer.label(entry)
             entries.append(entry)
-        ids_in_order = [token for entry in entries for token in entry.ids]
-        self.table.write(self.encoder, ids_in_order, torch.cat(parts) if len(parts) > 1 else parts[0])
+        for first in range(0, len(parts), _WRITTEN_TOGETHER):
+            some = slice(first, first + _WRITTEN_TOGETHER)
+            self.table.write(
+                self.encoder, [row for entry in entries[some] for row in entry.ids], torch.cat(parts[some])
+            )
         return entries
 
 

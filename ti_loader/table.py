@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 from weakref import WeakSet
 
+import numpy as np
 import torch
 from diffusers.utils.torch_utils import get_module_execution_device
 from torch import nn
 from transformers import CLIPTextModel, CLIPTextModelWithProjection
 
 Encoder: TypeAlias = CLIPTextModel | CLIPTextModelWithProjection
-FIRST_ROWS = 1024
+SPARE_ROWS = 1024
 
 
 def trunk(encoder: Encoder) -> CLIPTextModel:
@@ -34,6 +35,13 @@ def _is_resident(encoder: Encoder) -> bool:
         and not getattr(vars(module).get("_hf_hook"), "offload", False)
         and not any("_diffusers_hook" in vars(owner) for owner in (encoder, inner, inner.embeddings, module))
     )
+
+
+def _zeros(rows: int, like: torch.Tensor) -> torch.Tensor:
+    """Touching new memory is most of what growing costs. NumPy asks for huge pages, and touches none."""
+    if like.device.type != "cpu":
+        return like.new_zeros(rows, like.shape[1])
+    return torch.from_numpy(np.zeros((rows, like.shape[1] * like.element_size()), np.uint8)).view(like.dtype)
 
 
 class _Overlay:
@@ -124,14 +132,14 @@ class Table:
         """Append a block at `start`, so that `needed` rows are free and some are spare."""
         owned = sum(map(len, self.blocks))
         peak = owned - len(self.free) + needed
-        block = range(start, start + (FIRST_ROWS if peak <= FIRST_ROWS else peak * 3 // 2) - owned)
+        total = SPARE_ROWS if peak <= SPARE_ROWS else max(peak + SPARE_ROWS, owned * 3 // 2)
+        block = range(start, start + total - owned)
         if self.overlay is None and _is_resident(encoder):
             # resize_token_embeddings would fill a whole new table from the global random generator.
             module = token_table(encoder)
             old = module.weight.detach()
-            new = old.new_empty(block.stop, old.shape[1])
+            new = _zeros(block.stop, old)
             new[: len(old)] = old
-            new[len(old) :] = 0
             module.weight = nn.Parameter(new, module.weight.requires_grad)
             module.num_embeddings = encoder.config.vocab_size = trunk(encoder).config.vocab_size = block.stop
         self.blocks.append(block)

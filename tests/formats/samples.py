@@ -103,6 +103,6 @@ REFUSED = {
     "lossy": (a1111_image(A, "rick", chunk=False, format="JPEG"), "picture with no embedding"),
     "cut safetensors": (safe_bytes({"<a>": A})[:-5], "cut short"),
     "cut torch": (torch_bytes({"<a>": A})[:-200], "cut short"),
-    "flipped bit": (torch_bytes({"<a>": A}).replace(A.numpy().tobytes()[:4], b"\0" * 4), "checksum"),
+    "flipped bit": (torch_bytes({"<a>": A}).replace(A.numpy().tobytes()[:4], b"\0" * 4), "damaged.*CRC"),
     "integers": (safe_bytes({"<a>": A.long()}), "Integers"),
 }

@@ -119,8 +119,9 @@ def _screen_zip(data: bytes) -> None:
         pickles = [member for member in members if member.filename.lower().endswith("/data.pkl")]
         if len(pickles) != 1 or any(member.filename.endswith("/constants.pkl") for member in members):
             raise Refusal("is a zip archive, not a torch file of tensors. Unpack it and load the files inside.")
-        if damaged := archive.testzip():  # Torch does not check the checksums.
-            raise zipfile.BadZipFile(f"wrong checksum for {damaged}")
+        for member in members:
+            if "/data/" in member.filename:
+                archive.read(member)  # This compares the checksum, which torch does not.
         _screen(io.BytesIO(archive.read(pickles[0])))
 
 

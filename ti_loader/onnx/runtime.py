@@ -104,6 +104,8 @@ class Runtime:
 
     def _open(self, depth: int | None, masked: bool) -> Session:
         model = variants.edited(self.model, depth=depth, masked=masked)
+        if self.device.type == "cpu":
+            model = variants.with_plain_norms(model)
         inputs = {name: self._probe[name] for name in ("input_ids", LEARNED)}
         if masked:
             inputs[variants.MASK] = torch.ones_like(inputs["input_ids"], dtype=torch.int32)

@@ -14,6 +14,7 @@ from ti_loader.errors import BadValueError, TILoaderError
 Tensors = dict[str, torch.Tensor]
 CUDA = "CUDAExecutionProvider"
 _UNCAPTURED = -1
+_LEFT_ALONE = ["SkipLayerNormFusion"]  # The graph has these fused wherever that is faster.
 _KINDS = {
     torch.float32: TensorProto.FLOAT,
     torch.float16: TensorProto.FLOAT16,
@@ -56,11 +57,14 @@ class Session:
         options.intra_op_num_threads = torch.get_num_threads()
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
         options.add_session_config_entry("session.force_spinning_stop", "1")  # The UNet needs the cores next.
-        options.add_session_config_entry("session.x64quantprecision", "1")  # Without VNNI, int8 sums saturate.
+        if not any(torch.cpu.get_capabilities().get(name) for name in ("avx_vnni", "avx512_vnni")):
+            options.add_session_config_entry("session.x64quantprecision", "1")  # Slower, but no int8 sum saturates.
         settings = {"device_id": device.index, "use_tf32": 0, "enable_cuda_graph": int(capture)}
         provider = (CUDA, settings) if device.type == "cuda" else ("CPUExecutionProvider", {})
         try:
-            self._session = ort.InferenceSession(model.SerializeToString(), options, [provider], enable_fallback=False)
+            self._session = ort.InferenceSession(
+                model.SerializeToString(), options, [provider], enable_fallback=False, disabled_optimizers=_LEFT_ALONE
+            )
         except Exception as error:  # ONNX Runtime's exceptions have no base class of their own.
             raise TILoaderError(f"ONNX Runtime cannot open the export in {folder} on {device}: {error}") from error
         if self._session.get_providers()[0] != provider[0]:

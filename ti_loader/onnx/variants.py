@@ -34,3 +34,21 @@ def edited(model: onnx.ModelProto, *, depth: int | None, masked: bool) -> onnx.M
             if node.op_type == "MultiHeadAttention":
                 node.input.append(MASK)
     return model
+
+
+def with_plain_norms(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The graph with each `SkipLayerNormalization` as sums and a `LayerNormalization`, which the CPU runs faster."""
+    result = deepcopy(model)
+    del result.graph.node[:]
+    for node in model.graph.node:
+        if node.op_type != "SkipLayerNormalization":
+            result.graph.node.append(node)
+            continue
+        (value, residual, gain, shift, *bias), total = node.input, node.output[3] or f"{node.name}.total"
+        if bias:
+            result.graph.node.append(helper.make_node("Add", [value, *bias], [value := f"{node.name}.biased"]))
+        result.graph.node.append(helper.make_node("Add", [value, residual], [total]))
+        norm = helper.make_node("LayerNormalization", [total, gain, shift], node.output[:1])
+        norm.attribute.extend(node.attribute)
+        result.graph.node.append(norm)
+    return result

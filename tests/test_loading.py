@@ -1,3 +1,4 @@
+import cProfile
 import gc
 import subprocess
 import sys
@@ -260,3 +261,17 @@ except TILoaderError as error:
     print(error)
 """
     assert "ti-loader[onnx]" in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_case_83_tokenising_does_the_same_work_however_much_is_loaded(pipe):
+    def calls():
+        profile = cProfile.Profile()
+        for _ in range(2):  # The first call fills caches.
+            profile.clear()
+            profile.runcall(pipe.tokenizer, "a <e0> cat")
+        return sum(entry.callcount for entry in profile.getstats())
+
+    pipe.load_textual_inversion_embeddings({"<e0>": vectors(8)})
+    few = calls()
+    pipe.load_textual_inversion_embeddings({f"<e{i}>": vectors(8) for i in range(1, 1000)})
+    assert calls() == few

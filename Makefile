@@ -1,0 +1,53 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test lint test-pretrained test-wheel minio bench bench-gpu fuzz constraints
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[onnx,serve,train,dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/ti-loader demo
+
+test: $(READY)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-pretrained: $(READY)
+	$(if $(MODEL),,$(error Name a model: make test-pretrained MODEL=ID_OR_FOLDER))
+	TI_LOADER_TEST_MODEL='$(MODEL)' $(BIN)/pytest -s tests/test_pretrained.py
+
+test-wheel: $(READY)
+	PYTHON=$(BIN)/python bash .ci/check-wheel
+
+# A real S3 server, for the race tests and the benchmarks. Needs micromamba.
+minio: .minio/bin/minio
+.minio/bin/minio:
+	micromamba create --quiet --yes --prefix '$(CURDIR)/.minio' --override-channels --channel conda-forge minio-server
+
+bench: $(READY) minio
+	for name in loading registry encoder server training interfaces; do $(BIN)/python -m benchmarks.$$name || exit; done
+
+# In an environment of its own, because the two ONNX runtimes cannot share one.
+bench-gpu:
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/pip install --quiet --constraint constraints.txt --editable '.[onnx-gpu,serve,train,dev]'
+	.venv-gpu/bin/pytest -m gpu
+	.venv-gpu/bin/python -m benchmarks.encoder cuda
+	.venv-gpu/bin/python -m benchmarks.training fp16
+
+fuzz: $(READY)
+	$(BIN)/pip install --quiet atheris
+	$(BIN)/python -m tests.formats.fuzz -max_total_time=120
+
+constraints:
+	{ echo '# The development environment. `make constraints` writes this file from .venv.'; \
+	  $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.txt

@@ -50,4 +50,4 @@ fuzz: $(READY)
 
 constraints:
 	{ echo '# The development environment. `make constraints` writes this file from .venv.'; \
-	  $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.txt
+	  $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' | grep -vi '^atheris='; } > constraints.txt

@@ -66,7 +66,7 @@ def test_accumulation_equals_a_larger_batch_and_the_vae_runs_once_a_picture(pict
     pipe, calls = pipeline(), []
     pipe.vae.encoder.register_forward_hook(lambda *_: calls.append(1))
     whole = trained(pictures, "whole", pipe, batch_size=4, shuffle=True)
-    parts = trained(pictures, "parts", batch_size=2, accumulate=2, shuffle=True)
+    parts = trained(pictures, "parts", batch_size=2, accumulate=2, shuffle=True, gradient_checkpointing=True)
     assert_same(parts.embedding.vectors, whole.embedding.vectors, 1e-4)
     assert len(calls) == 8
 

@@ -97,10 +97,11 @@ class FolderStore:
     def swap(self, key: str, data: bytes, etag: str | None) -> bool:
         from filelock import FileLock
 
-        path = self.root / key
+        # Every release must choose the same lock for a key. With one for all, writers would queue for the disk.
+        path, lock = self.root / key, self.root / ".locks" / hashlib.sha256(key.encode()).hexdigest()[:2]
         try:
-            self.root.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.root / ".lock").acquire(poll_interval=0.002):
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(lock).acquire(poll_interval=0.002):
                 if (self.get(key).etag if path.exists() else None) != etag:
                     return False
                 write_file(path, data)

@@ -124,7 +124,9 @@ def make_model() -> None:
         return mse_loss(found, pipe.scheduler.get_velocity(latents[rows], noise, times))
 
     _fit([*pipe.unet.parameters(), *pipe.text_encoder.parameters()], denoising, 4000, 32)
-    pipe.to(dtype=torch.float16, silence_dtype_warnings=True).save_pretrained(toy.MODEL)
+    pipe.to(dtype=torch.float16, silence_dtype_warnings=True)
+    pipe.text_encoder.float()  # By default transformers loads the saved dtype, and diffusers float32.
+    pipe.save_pretrained(toy.MODEL)
 
 
 def make_embeddings() -> None:

@@ -1,11 +1,25 @@
 """One optimizer step, shared between the processes of a run."""
 
 import math
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from accelerate import Accelerator
+from torch.overrides import TorchFunctionMode
 
 from ti_loader.training.batches import Batches
+
+
+class _LinearAsConvolution(TorchFunctionMode):
+    """On the CPU, PyTorch's convolutions use oneDNN and its float32 products use MKL, which is slower on AMD's."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.nn.functional.linear or kwargs or args[0].ndim != 3:
+            return func(*args, **kwargs or {})
+        tokens, weight, *bias = args
+        picture = tokens[:, None].permute(0, 3, 1, 2)
+        return torch.conv2d(picture, weight[..., None, None], *bias).permute(0, 2, 3, 1).squeeze(1)
 
 
 class Stepper:
@@ -20,9 +34,12 @@ class Stepper:
         self.scaler = torch.amp.GradScaler(self._device, enabled=self._dtype == torch.float16)
         self.total_batch = self.settings.batch_size * self.settings.accumulate * accelerator.num_processes
 
-    def _autocast(self) -> torch.autocast:
-        # Accelerate's own precision is fixed for the life of the process.
-        return torch.autocast(self._device, self._dtype, enabled=self._dtype != torch.float32)
+    def _arithmetic(self) -> Any:
+        if self._dtype != torch.float32:
+            return torch.autocast(self._device, self._dtype)  # Accelerate's is fixed for the life of the process.
+        # A checkpointed block would be computed again outside the mode, and must then run the same operators.
+        is_plain = self._device != "cpu" or self.model.gradient_checkpointing
+        return nullcontext() if is_plain else _LinearAsConvolution()
 
     def step(self, step: int) -> float:
         """Train on one step's examples, and return their mean loss over all processes."""
@@ -32,7 +49,7 @@ class Stepper:
         self.optimizer.zero_grad()
         for start in range(first, first + size * passes, size):
             batch = self.batches.training(range(start, start + size), step)
-            with self._autocast():
+            with self._arithmetic():
                 loss = self.model.loss(self.model(batch), batch)
             self.scaler.scale(loss / passes).backward()
         for vectors in self.model.vectors:
@@ -46,6 +63,6 @@ class Stepper:
     def validate(self) -> float:
         self.model.eval().metrics().reset()
         for batch in self.batches.validation():
-            with self._autocast():
+            with self._arithmetic():
                 self.model.validate(batch)
         return self.model.metrics().compute()

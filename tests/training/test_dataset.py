@@ -100,6 +100,17 @@ def test_every_problem_is_reported_by_name(pipe, tmp_path):
         assert part in str(caught.value)
 
 
+@pytest.mark.parametrize("table", ["File_Name ; Text\na.png;a <x>, red\n", "caption\tfile_name\na <x>, red\ta.png"])
+def test_tables_as_spreadsheets_save_them(table, tmp_path):
+    assert captions(dataset(tmp_path, {"a.png": picture(), "metadata.csv": table.encode()})) == [["a <x>, red"]]
+
+
+@pytest.mark.parametrize(("table", "message"), [(b"file_name,text", "no rows"), (b"My pictures\n", "begins with")])
+def test_a_table_that_gives_no_captions_is_refused(table, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        dataset(tmp_path, {"a.png": picture(), "metadata.csv": table})
+
+
 def test_a_folder_with_no_pictures(tmp_path):
     with pytest.raises(ValueError, match="holds no pictures"):
         dataset(tmp_path, {"a.txt": b"<x>"})

@@ -1,6 +1,7 @@
 """The `ti-loader` command. Each command imports heavy packages only when it runs, so that `--help` is quick."""
 
 import argparse
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -20,6 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for module in (demo, generate, files, registry, export, train):
         module.register(commands)
     arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A trigger may be in any script.
     with warnings.catch_warnings():
         warnings.showwarning = _complain  # type: ignore[assignment]
         try:

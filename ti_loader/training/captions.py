@@ -77,20 +77,29 @@ def _parsed(text: str, name: str) -> Any:
 
 def from_table(data: bytes, name: str) -> list[tuple[str, list[str]]]:
     """Each row of a `metadata.jsonl` or `metadata.csv`, as its picture's file name and its captions."""
-    lines = io.StringIO(_text(data, name), newline="")
-    rows: list[tuple[str, Any]]
+    lines = list(io.StringIO(_text(data, name), newline=""))
     if name.lower().endswith(".jsonl"):
         places = ((f"{name}, line {number},", line) for number, line in enumerate(lines, 1) if line.strip())
         rows = [(place, _parsed(line, place)) for place, line in places]
     else:
-        reader = csv.DictReader(lines, skipinitialspace=True)
-        try:
-            rows = [(f"{name}, line {reader.line_num},", row) for row in reader if any(row.values())]
-        except csv.Error as error:
-            raise BadValueError(f"{name}, line {reader.line_num}, is not valid CSV ({error}). Mend it.") from error
+        rows = _csv_rows(lines, name)
+    if not rows:
+        raise BadValueError(f"{name} has no rows. Write it again, or remove it to use templates.")
     for place, row in rows:
         if not isinstance(row, dict) or not isinstance(row.get("file_name"), str):
-            raise BadValueError(f"{place} has no 'file_name'. Name its picture there, with commas between columns.")
+            raise BadValueError(f"{place} has no 'file_name'. Name its picture there.")
         if None in row:
             raise BadValueError(f"{place} has more cells than the header. Put a caption with commas in quotes.")
-    return [(row["file_name"], from_row(row, place)) for place, row in rows]
+    return [(row["file_name"].strip(), from_row(row, place)) for place, row in rows]
+
+
+def _csv_rows(lines: list[str], name: str) -> list[tuple[str, Any]]:
+    header = lines[0] if lines else ""
+    reader = csv.DictReader(lines, delimiter=max(",;\t", key=header.count), skipinitialspace=True)
+    try:
+        reader.fieldnames = [column.strip().lower() for column in reader.fieldnames or ()]
+        if "file_name" not in reader.fieldnames:
+            raise BadValueError(f"{name} begins with {header.strip()!r:.80}. Begin it with the header file_name,text.")
+        return [(f"{name}, line {reader.line_num},", row) for row in reader if any(row.values())]
+    except csv.Error as error:
+        raise BadValueError(f"{name}, line {reader.line_num}, is not valid CSV ({error}). Mend it.") from error

@@ -1,7 +1,7 @@
 import torch
 
-from tests.onnx.test_export import error, operators, plain
 from tests.support.environment import SHARED, needs_shared
+from tests.support.graphs import error, operators, plain
 from tests.support.models import CLIP_L, pipeline
 from tests.support.oracle import assert_same, picture, spliced
 from ti_loader import MultiTokenCLIPTokenizer, attach

@@ -6,7 +6,7 @@ import diffusers
 import pytest
 import torch
 
-from tests.onnx.test_export import error
+from tests.support.graphs import error
 from tests.support.models import vectors
 from tests.support.oracle import assert_same, clip_pairs, encode
 from ti_loader import attach

@@ -1,7 +1,9 @@
 """A small file of each layout: its name, its bytes, and the vectors by trigger that it must give."""
 
 import io
+import json
 import pickle
+import struct
 import zipfile
 
 import numpy as np
@@ -106,3 +108,14 @@ REFUSED = {
     "flipped bit": (torch_bytes({"<a>": A}).replace(A.numpy().tobytes()[:4], b"\0" * 4), "damaged.*CRC"),
     "integers": (safe_bytes({"<a>": A.long()}), "Integers"),
 }
+
+
+def huge_lora(gap):
+    """The start and the end of a LoRA with one embedding. `gap` bytes belong between them."""
+    entries = {
+        "__metadata__": {"<s1>": "<embed>"},
+        "lora_a.weight": {"dtype": "F32", "shape": [gap // 4], "data_offsets": [0, gap]},
+        "<s1>": {"dtype": "F32", "shape": [32], "data_offsets": [gap, gap + 128]},
+    }
+    text = json.dumps(entries).encode()
+    return struct.pack("<Q", len(text)) + text, A[0].numpy().tobytes()

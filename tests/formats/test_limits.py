@@ -1,5 +1,4 @@
 import io
-import json
 import os
 import struct
 import tracemalloc
@@ -12,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.formats.fuzz import SEEDS, check
-from tests.formats.samples import READABLE, A, Calls
+from tests.formats.samples import READABLE, A, Calls, huge_lora
 from tests.support.files import safe_bytes, torch_bytes, write
 from tests.support.oracle import assert_same
 from ti_loader import TILoaderError, read_embeddings
@@ -64,16 +63,6 @@ def test_a_file_past_a_limit_is_refused_in_little_memory(what, tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 40 << 20
     finally:
         tracemalloc.stop()
-
-
-def huge_lora(gap):
-    entries = {
-        "__metadata__": {"<s1>": "<embed>"},
-        "lora_a.weight": {"dtype": "F32", "shape": [gap // 4], "data_offsets": [0, gap]},
-        "<s1>": {"dtype": "F32", "shape": [32], "data_offsets": [gap, gap + 128]},
-    }
-    text = json.dumps(entries).encode()
-    return struct.pack("<Q", len(text)) + text, A[0].numpy().tobytes()
 
 
 def test_large_files_are_not_read_whole(tmp_path):

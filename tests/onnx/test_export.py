@@ -1,38 +1,20 @@
 import json
-from collections import Counter
 
-import onnx
-import onnxruntime as ort
 import pytest
 import torch
 import transformers
 
-from tests.support import models
+from tests.support.graphs import error, operators, plain
 from tests.support.models import TINY, pair, pipeline, vectors
 from tests.support.oracle import assert_same, encode, expected, stock
 from ti_loader import TILoaderError, attach
 from ti_loader.onnx import OnnxPromptEncoder, export, export_vision
 
 
-def plain(path, **inputs):
-    """The outputs that ONNX Runtime alone gives."""
-    session = ort.InferenceSession(path, providers=["CPUExecutionProvider"])
-    values = session.run(None, {name: value.numpy() for name, value in inputs.items()})
-    return {output.name: torch.tensor(value) for output, value in zip(session.get_outputs(), values, strict=True)}
-
-
 def ids_of(folder, prompts):
     return transformers.CLIPTokenizer.from_pretrained(folder)(
         prompts, padding="max_length", return_tensors="pt"
     ).input_ids
-
-
-def operators(path):
-    return Counter(node.op_type for node in onnx.load(path, load_external_data=False).graph.node)
-
-
-def error(found, wanted):
-    return ((found.float() - wanted).norm(dim=-1) / wanted.norm(dim=-1)).square().mean().sqrt()
 
 
 @torch.no_grad()
@@ -183,7 +165,7 @@ def test_the_triton_repository_suits_its_schema_and_runs(tmp_path):
     from google.protobuf import text_format
     from tritonclient.grpc.model_config_pb2 import TYPE_INT64, ModelConfig
 
-    pipe = attach(models.pipeline())
+    pipe = attach(pipeline())
     pipe.add_textual_inversion_embedding("<a>", vectors(1))
     export(pipe, tmp_path, triton=True)
     folder = tmp_path / "triton" / "text_encoder"

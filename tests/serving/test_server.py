@@ -132,7 +132,10 @@ def test_an_outage_is_503_for_what_is_not_cached(served):
 
 
 def test_two_workers_stop_with_the_server(served, tmp_path):
-    with encoder_server(served.folder / "export", "--workers", 2, "--registry", tmp_path) as (url, process):
+    with encoder_server(served.folder / "export", "--workers", 2, "--max-batch", 1, "--registry", tmp_path) as (
+        url,
+        process,
+    ):
         assert_same(Client(url)("a cat")["prompt_embeds"], expected("a cat", family="sdxl")[0], 2e-5)
         children = psutil.Process(process.pid).children(recursive=True)
         assert {c.laddr.ip for child in children for c in child.net_connections()} == {"127.0.0.1"}

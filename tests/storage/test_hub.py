@@ -7,8 +7,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants, hf_api
 
-from tests.formats.samples import A, B
-from tests.formats.test_limits import huge_lora
+from tests.formats.samples import A, B, huge_lora
 from tests.support.files import safe_bytes
 from tests.support.oracle import assert_reads, assert_same
 from tests.support.servers import Reply, Server

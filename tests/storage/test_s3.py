@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import boto3
 import pytest
 
-from tests.formats.samples import A, B
-from tests.formats.test_limits import huge_lora
+from tests.formats.samples import A, B, huge_lora
 from tests.support.files import a1111, safe_bytes, torch_bytes
 from tests.support.oracle import assert_reads, assert_same, refused
 from tests.support.servers import Reply, s3_error

@@ -1,6 +1,7 @@
 """The encoding side: one process for each device, with no access to the registry."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -41,7 +42,7 @@ class Worker(litserve.LitAPI):  # type: ignore[misc]
 
     def __init__(self, folder: Path, *, max_batch: int, workers: int, cache_size: int) -> None:
         # With a timeout of 0, LitServe would poll its queue without a pause.
-        super().__init__(api_path=protocol.PATH, max_batch_size=max(2, max_batch), batch_timeout=0.002)
+        super().__init__(api_path=protocol.PATH, max_batch_size=max_batch, batch_timeout=0.002)
         self.folder, self.workers, self.cache_size = folder, workers, cache_size
 
     def setup(self, device: str) -> None:
@@ -56,11 +57,16 @@ class Worker(litserve.LitAPI):  # type: ignore[misc]
             return self._encoder.prepare(**request.fields, max_windows=protocol.MAX_WINDOWS)
         except TILoaderError as error:
             return refusal(protocol.status_of(error), str(error))
+        except Exception:
+            logging.getLogger(__name__).exception("A request could not be prepared.")
+            return refusal(500, "This request could not be prepared. The server's log has the cause.")
 
     def batch(self, items: list[Job | Response]) -> list[Job | Response]:
         return items
 
-    def predict(self, items: list[Job | Response]) -> list[Response]:
+    def predict(self, items: Any) -> Any:
+        if not isinstance(items, list):  # With a largest batch of 1, LitServe makes no list.
+            return self.predict([items])[0]
         jobs = [item for item in items if isinstance(item, Job)]
         results = iter(self._encoder.run(jobs))
         return [_reply(next(results), item, len(jobs)) if isinstance(item, Job) else item for item in items]

@@ -1,8 +1,8 @@
 """The ONNX encoder beside its peers, with the result cache off: `python -m benchmarks.encoder [cuda] [CLIP-L|bigG]`."""
 
 import copy
-import shutil
 import sys
+import time
 import warnings
 from functools import partial
 
@@ -13,7 +13,7 @@ from onnxruntime.transformers.optimizer import optimize_model
 
 from benchmarks import SCRATCH
 from benchmarks.inputs import PROMPT, files
-from benchmarks.timing import header, heats, median, once, row, show, versus
+from benchmarks.timing import apart, header, heats, median, once, row, show, versus
 from tests.support import models
 from ti_loader import attach
 from ti_loader.onnx import export
@@ -51,9 +51,10 @@ class Outputs(torch.nn.Module):
         return self.encoder(input_ids)[:2]
 
 
-def usual_export(encoder, path):
-    """PyTorch's exporter and then ONNX Runtime's optimizer."""
-    ids, config = torch.ones(2, 77, dtype=torch.int64), encoder.config
+def usual_export(name, path):
+    """PyTorch's exporter and then ONNX Runtime's optimizer. Returns the seconds and the fused attention nodes."""
+    encoder = models.pipeline(full=True, size=SIZES[name]).text_encoder
+    ids, config, start = torch.ones(2, 77, dtype=torch.int64), encoder.config, time.perf_counter()
     path.parent.mkdir()
     with warnings.catch_warnings(action="ignore"):
         names = {"input_names": ["input_ids"], "dynamic_axes": {"input_ids": {0: "batch"}}}
@@ -62,7 +63,7 @@ def usual_export(encoder, path):
     if DEVICE == "cuda":
         model.convert_float_to_float16(keep_io_types=False)
     model.save_model_to_file(str(path), use_external_data_format=True)
-    return model.get_fused_operator_statistics()
+    return time.perf_counter() - start, sum("Attention" in node.op_type for node in model.nodes())
 
 
 def usual_session(path):
@@ -84,16 +85,14 @@ def twin(pipe):
 
 
 def contenders(name):
-    stock, folder = models.pipeline(full=True, size=SIZES[name]), SCRATCH / name
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
-    pipes, fused, seconds = {}, {}, {}
+    (folder := SCRATCH / name).mkdir()
+    peer, nodes = apart(usual_export, name, folder / "usual" / "model.onnx")  # It takes many times the model's size.
+    stock, pipes, fused, seconds = models.pipeline(full=True, size=SIZES[name]), {}, {}, {}
     for dtype in ("float16",) if DEVICE == "cuda" else ("float32", "int8"):
         pipes[dtype] = attach(twin(stock))
         seconds[dtype] = once(lambda: fused.update({dtype: export(pipes[dtype], folder / dtype, dtype)}))
-    peer = once(lambda: fused.update(peer=usual_export(stock.text_encoder, folder / "usual" / "model.onnx")))
     header(f"Export {name}", "Time", "Fused attention nodes", "Error")
-    row("PyTorch export and optimizer", show(peer), sum(n for op, n in fused["peer"].items() if "Attention" in op), "")
+    row("PyTorch export and optimizer", show(peer), nodes, "")
     for dtype, pipe in pipes.items():
         model = fused[dtype].models["text_encoder"]
         row(

@@ -48,6 +48,11 @@ def main():
         if layout == "safetensors":  # Before a stock unload, which changes its tokenizer.
             versus("Tokenise, 1,000 loaded", median(tokenise(pipe), repeat=200), median(tokenise(stock), repeat=3))
         versus(f"Load and unload one {name} file, 1,000 loaded", median(ours, repeat=200), once(peer))
+    times = []
+    for _ in range(5):
+        pipe.unload_textual_inversion_embeddings()
+        times.append(once(lambda: pipe.load_textual_inversion_embeddings(paths)))
+    versus("Load 1,000 safetensors files, once the table has grown", statistics.median(times))
     stock = shallow()
     versus("Load the first file", first_load(extra)[0], once(lambda: stock.load_textual_inversion(extra)))
     versus("Enter and leave a scope with one file", scope(pipe, extra))

@@ -1,7 +1,9 @@
 """Clocks and tables for every benchmark."""
 
+import multiprocessing
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 
 def median(work, *, repeat=9, warm=1):
@@ -50,3 +52,9 @@ def once(work):
 def versus(work, ours, peer=None):
     """A row under `header("Work", "ti_loader", "Peer", "Times faster")`."""
     row(work, show(ours), *((show(peer), f"{peer / ours:,.{0 if peer > 10 * ours else 2}f}") if peer else ("", "")))
+
+
+def apart(work, *arguments):
+    """Call a function in a new process, whose memory is its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()

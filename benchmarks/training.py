@@ -4,10 +4,8 @@ Each runs in a process of its own, for its peak memory. The usual recipe puts th
 restores the other rows after each step, and runs the VAE at every step.
 """
 
-import multiprocessing
 import resource
 import sys
-from concurrent.futures import ProcessPoolExecutor
 
 import diffusers
 import torch
@@ -15,7 +13,7 @@ from accelerate import Accelerator
 from PIL import Image
 
 from benchmarks import SCRATCH
-from benchmarks.timing import header, median, row, show
+from benchmarks.timing import apart, header, median, row, show
 from tests.support.models import CLIP_L, pipeline
 from ti_loader.training import ImageTextDataset, Settings, TextualInversionModel
 from ti_loader.training.batches import Batches
@@ -74,8 +72,7 @@ def measure(recipe, precision):
 if __name__ == "__main__":
     header(f"512 pixels, batch 1, on {DEVICE}", "A step", "Times faster", "Peak memory")
     for precision in sys.argv[1:] or ["no", "bf16"]:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-            results = list(pool.map(measure, (usual, ours), [precision] * 2))
+        results = [apart(measure, recipe, precision) for recipe in (usual, ours)]
         for name, (seconds, peak) in zip(("The usual recipe", "ti_loader"), results, strict=True):
             label = f"{name}, {'float32' if precision == 'no' else precision}"
             row(label, show(seconds), f"{results[0][0] / seconds:.2f}", f"{peak / 1e9:.1f} GB")

@@ -76,3 +76,8 @@ def test_more_words_than_vectors_are_averaged(pipe):
 def test_what_cannot_be_trained_is_refused(family, options, message):
     with pytest.raises(ValueError, match=message):
         TextualInversionModel(pipeline(family), "<x>", **options)
+
+
+def test_a_vocabulary_word_is_no_trigger(pipe):
+    with pytest.raises(ValueError, match="vocabulary. Use '<sks>'"):
+        TextualInversionModel(pipe, "sks")

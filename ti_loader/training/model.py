@@ -17,6 +17,7 @@ from ti_loader.errors import BadValueError, TILoaderError
 from ti_loader.mixin import attach
 from ti_loader.slots import Slot, require_slots
 from ti_loader.table import token_table
+from ti_loader.triggers import key_of
 
 logger = logging.getLogger("ti_loader.training")
 
@@ -66,6 +67,8 @@ class TextualInversionModel(nn.Module):
         _check_pipeline(pipe, self._slots)
         if type(vectors) is not int or not 1 <= vectors <= (most := self._slots[0].tokenizer.model_max_length - 2):
             raise BadValueError(f"vectors is {vectors!r}. Pass from 1 up to what one window holds, 75 for CLIP.")
+        if self._slots[0].tokenizer.is_word(key_of(self.trigger)):
+            raise BadValueError(f"The trigger {trigger!r} is a word of CLIP's vocabulary. Use '<{self.trigger}>'.")
         starts = [_start(slot, init, vectors, most) for slot in self._slots]
         self.vectors = nn.ParameterList(start.to(pipe.unet.device, torch.float32) for start in starts)
         self.sync()

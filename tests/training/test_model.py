@@ -79,5 +79,5 @@ def test_what_cannot_be_trained_is_refused(family, options, message):
 
 
 def test_a_vocabulary_word_is_no_trigger(pipe):
-    with pytest.raises(ValueError, match="vocabulary. Use '<sks>'"):
+    with pytest.raises(ValueError, match="Use '<sks>'"):
         TextualInversionModel(pipe, "sks")

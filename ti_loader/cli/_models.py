@@ -24,7 +24,8 @@ def open_model(model: str, *, dtype: torch.dtype = torch.float32, clip_only: boo
             index: Any = diffusers.DiffusionPipeline.load_config(location)
             parts = {name: str(part[1]) for name, part in index.items() if isinstance(part, list)}
             left_out = {name: None for name, kind in parts.items() if not kind.startswith(("CLIPText", "CLIPTok"))}
-        pipe = diffusers.DiffusionPipeline.from_pretrained(location, dtype=dtype, **left_out)
+        options = {"dtype": dtype, "low_cpu_mem_usage": diffusers.utils.is_accelerate_available()}  # Or it warns.
+        pipe = diffusers.DiffusionPipeline.from_pretrained(location, **options, **left_out)
     except (OSError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise TILoaderError(f"Cannot open the model {model!r}. Give a diffusers folder or Hub id. ({cause})") from error

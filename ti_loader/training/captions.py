@@ -42,18 +42,14 @@ def _text(data: bytes, name: str) -> str:
     return text
 
 
-def _alternatives(text: str) -> list[str]:
-    return [line.strip() for line in io.StringIO(text, newline=None) if line.strip()]
-
-
 def from_file(data: bytes, name: str) -> list[str]:
     """The captions of one picture, a line each."""
-    return _alternatives(_text(data, name))
+    return [line.strip() for line in io.StringIO(_text(data, name), newline=None) if line.strip()]
 
 
-def from_row(row: Any, name: str) -> list[str]:
+def from_row(row: dict[str, Any], name: str) -> list[str]:
     """The captions in a metadata row: a text, or a list of alternatives."""
-    column = next((column for column in _COLUMNS if column in row), None) if isinstance(row, dict) else None
+    column = next((column for column in _COLUMNS if column in row), None)
     if column is None:
         raise BadValueError(f"{name} has no column {' or '.join(map(repr, _COLUMNS))}. Put the caption in one.")
     texts = row[column] if isinstance(row[column], list) else [row[column] or ""]

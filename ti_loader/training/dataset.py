@@ -3,6 +3,7 @@
 import hashlib
 import os
 import random
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -61,28 +62,32 @@ class ImageTextDataset(Dataset[Batch]):
         templates = [template.format(self.trigger) for template in captions.TEMPLATES[kind]]
         for sample in self.samples:
             sample.captions = sample.captions or templates
-        hashes = each(lambda sample: self._checked(sample, problems), self.samples, label="Checking")
+        hashes = each(lambda sample: _hashed(sample, problems), self.samples, label="Checking")
+        faults = cache(self._faults)  # Templates give every picture the same captions.
+        problems += [
+            f"The caption {caption!r:.200} of {sample.name} {fault}"
+            for sample in self.samples
+            for caption in sample.captions
+            for fault in faults(caption)
+        ]
         if problems:
             raise BadValueError("\n  ".join([f"{len(problems)} problem(s) in the training data:", *sorted(problems)]))
         if not self.samples:
             raise BadValueError(f"{data} holds no pictures. Give a folder of pictures, or WebDataset shards.")
         self.digest = hashlib.sha256(repr(hashes).encode()).hexdigest()
 
-    def _checked(self, sample: samples.Sample, problems: list[str]) -> tuple[str, list[str]]:
-        data, index = b"", triggers.Index()
+    def _faults(self, caption: str) -> list[str]:
+        """What is wrong with a caption. Not for threads: `tokens` sets the state of Python's `random`."""
+        faults, index = [], triggers.Index()
         index.count(key := triggers.key_of(self.trigger), 1)
-        with samples.noted(problems):
-            pictures.decode(data := sample.read(), sample.name)
-        for caption in sample.captions:
-            subject = f"The caption {caption!r:.200} of {sample.name}"
-            if all(found != key for _, _, found in triggers.candidates(caption, [index])):
-                problems.append(f"{subject} lacks the trigger. Add {self.trigger} to it.")
-            try:
-                if isinstance(self._tokenizers[0], MultiTokenCLIPTokenizer):
-                    self.tokens(caption)
-            except BadValueError:
-                problems.append(f"{subject} is too long to hold every vector. Move the trigger forward.")
-        return hashlib.sha256(data).hexdigest(), sample.captions
+        if all(found != key for _, _, found in triggers.candidates(caption, [index])):
+            faults.append(f"lacks the trigger. Add {self.trigger} to it.")
+        try:
+            if isinstance(self._tokenizers[0], MultiTokenCLIPTokenizer):
+                self.tokens(caption)
+        except BadValueError:
+            faults.append("is too long to hold every vector. Move the trigger forward.")
+        return faults
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -109,3 +114,11 @@ class ImageTextDataset(Dataset[Batch]):
             encodings.append((torch.tensor(found.input_ids + rest), torch.tensor(found.attention_mask + rest)))
         (ids, mask), *second = encodings
         return {"input_ids": ids, "attention_mask": mask} | ({"input_ids_2": second[0][0]} if second else {})
+
+
+def _hashed(sample: samples.Sample, problems: list[str]) -> tuple[str, list[str]]:
+    """A sample's part of the dataset's digest. A picture that cannot be decoded is added to `problems`."""
+    data = b""
+    with samples.noted(problems):
+        pictures.decode(data := sample.read(), sample.name)
+    return hashlib.sha256(data).hexdigest(), sample.captions

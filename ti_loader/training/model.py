@@ -107,15 +107,15 @@ class TextualInversionModel(nn.Module):
         return self.train_loss if train else self.val_loss
 
     @cached_property
-    def _vae(self) -> list[Any]:
-        """In a list, so that it is no submodule. SDXL's overflows in float16."""
+    def _vae(self) -> Any:
+        """SDXL's overflows in float16."""
         vae = self.pipe.vae
-        return [copy.deepcopy(vae).float() if vae.dtype == torch.float16 and vae.config.force_upcast else vae]
+        return copy.deepcopy(vae).float() if vae.dtype == torch.float16 and vae.config.force_upcast else vae
 
     @torch.no_grad()
     def posterior(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The mean and the standard deviation of the latents of `[B, 3, H, W]` pixels, scaled for the UNet."""
-        (vae,) = self._vae
+        vae = self._vae
         with torch.autocast(vae.device.type, enabled=False):
             found = vae.encode(pixels.to(vae.device, vae.dtype)).latent_dist
         return found.mean.float() * vae.config.scaling_factor, found.std.float() * vae.config.scaling_factor

@@ -11,10 +11,6 @@ from ti_loader.cli import _output, demo, export, files, generate, registry, trai
 from ti_loader.errors import TILoaderError
 
 
-def _complain(message: object, *_: object) -> None:
-    print(f"ti-loader: {_output.printable(str(message))}", file=sys.stderr)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. A refusal is one message on standard error and exit code 1."""
     parser = argparse.ArgumentParser(prog="ti-loader", description="Manage textual-inversion embeddings.")
@@ -26,11 +22,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A trigger may be in any script.
     with warnings.catch_warnings():
-        warnings.showwarning = _complain  # type: ignore[assignment]
+        warnings.showwarning = _output.complain  # type: ignore[assignment]
         try:
             return arguments.run(arguments) or 0
         except (TILoaderError, OSError) as error:
-            _complain(error)
+            _output.complain(error)
             return 1
         except KeyboardInterrupt:
             return 130

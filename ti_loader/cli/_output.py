@@ -17,6 +17,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
+def complain(message: object, *_: object) -> None:
+    """Print a refusal or a warning on standard error."""
+    print(f"ti-loader: {printable(str(message))}", file=sys.stderr)
+
+
 def shapes(pairs: Iterable[Sequence[int]]) -> str:
     return " + ".join(f"{rows}x{width}" for rows, width in pairs)
 

@@ -1,6 +1,5 @@
 """`inspect` and `convert`."""
 
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -54,7 +53,7 @@ def inspect(arguments: Any) -> int:
     elif rows:
         _output.show(rows, columns)
     for problem in problems.values():
-        print(f"ti-loader: {_output.printable(problem)}", file=sys.stderr)
+        _output.complain(problem)
     return 1 if problems else 0
 
 

@@ -39,11 +39,11 @@ def publish(arguments: Any) -> int:
     """Check embeddings and add them to the registry."""
     sources = arguments.sources
     if arguments.name is not None:
-        from ti_loader.registry.names import checked_name
+        from ti_loader.registry.names import trigger_for
 
         if len(sources) > 1:
             raise BadValueError("--name names one source. Publish the others on their own.")
-        sources = {f"<{checked_name(arguments.name)}>": sources[0]}
+        sources = {trigger_for(arguments.name): sources[0]}
     report = _options.open_registry(arguments).publish_all(sources, description=arguments.description)
     rows: list[Any] = [{"name": name, "version": version} for name, version in report.published.items()]
     if arguments.json:

@@ -57,3 +57,8 @@ class Manifest:
             raise NotFoundError(f"{folder} holds no export. Make one with `ti-loader export`.") from error
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise TILoaderError(f"{folder / MANIFEST_FILE} is damaged ({error}). Export again.") from error
+
+
+def tokenizer_of(model: str) -> str:
+    """The subfolder that holds the tokenizer of the model in another."""
+    return model.replace("text_encoder", "tokenizer")

@@ -15,7 +15,7 @@ from ti_loader.errors import BadValueError
 from ti_loader.mixin import TextualInversionLoaderMixin
 from ti_loader.onnx.graph import read_weight
 from ti_loader.onnx.layers import hidden_state
-from ti_loader.onnx.manifest import Manifest
+from ti_loader.onnx.manifest import Manifest, tokenizer_of
 from ti_loader.onnx.models import LEARNED
 from ti_loader.onnx.runtime import Runtime, Window
 from ti_loader.onnx.session import Tensors
@@ -61,7 +61,7 @@ class OnnxPromptEncoder(TextualInversionLoaderMixin):
         self.manifest = read_manifest(path)
         self._runtimes = [Runtime(path, name, self.manifest, device, cache_size) for name in self.manifest.models]
         for name, runtime in zip(self.manifest.models, self._runtimes, strict=True):
-            tokenizer = name.replace("text_encoder", "tokenizer")
+            tokenizer = tokenizer_of(name)
             setattr(self, tokenizer, MultiTokenCLIPTokenizer.from_pretrained(path / tokenizer))
             setattr(self, name, _weightless_encoder(runtime))
         self._slots = require_slots(self)

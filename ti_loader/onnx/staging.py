@@ -8,14 +8,14 @@ from pathlib import Path
 
 from ti_loader.errors import BadValueError
 from ti_loader.onnx.graph import DATA_FILE, MODEL_FILE
-from ti_loader.onnx.manifest import MANIFEST_FILE, Manifest
+from ti_loader.onnx.manifest import MANIFEST_FILE, Manifest, tokenizer_of
 from ti_loader.onnx.triton import TRITON_FOLDER
 
 
 def entries(models: Collection[str]) -> set[str]:
     """The names that an export of these models may write. A vision model's subfolder is the folder itself."""
     own = {MODEL_FILE, DATA_FILE} if "." in models else {*models, TRITON_FOLDER}
-    return {MANIFEST_FILE, *own, *(name.replace("text_encoder", "tokenizer") for name in own)}
+    return {MANIFEST_FILE, *own, *map(tokenizer_of, own)}
 
 
 @contextmanager

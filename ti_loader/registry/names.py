@@ -40,6 +40,11 @@ def checked_name(text: object) -> str:
     return _bare(text)
 
 
+def trigger_for(name: object) -> str:
+    """The trigger under which a name's embeddings are published and stored."""
+    return f"<{checked_name(name)}>"
+
+
 def name_for(trigger: str) -> str:
     return checked_name(key_of(trigger).replace(" ", "-"))
 

@@ -118,7 +118,7 @@ class Registry:
     def _read(self, source: "Sources", name: str | None) -> "Reading":
         from ti_loader.sources import read_sources
 
-        named = source if name is None else {f"<{names.checked_name(name)}>": source}
+        named = source if name is None else {names.trigger_for(name): source}
         return read_sources(named, boto3_session=self._session)
 
     def _publish(self, reading: "Reading", description: str | None) -> PublishReport:
@@ -137,7 +137,7 @@ class Registry:
         from ti_loader.embedding import Embedding
 
         name = names.name_for(embedding.trigger)
-        data = formats.write(Embedding(f"<{name}>", embedding.vectors))
+        data = formats.write(Embedding(names.trigger_for(name), embedding.vectors))
         digest = self._writer.put_blob(data)
         facts = digest, embedding.digest, len(data), embedding.shapes
 

@@ -11,6 +11,7 @@ from ti_loader.serving import protocol
 with needs_extra("serve"):
     import litserve
 
+    from ti_loader.onnx.manifest import tokenizer_of
     from ti_loader.onnx.prompt_encoder import read_manifest
     from ti_loader.onnx.session import usable_device
     from ti_loader.serving.front import Front
@@ -40,7 +41,7 @@ def serve(
         raise BadValueError(f"Cannot listen on {host} port {port}. Use {' or '.join(_HOSTS)}, and a port from 1024.")
     manifest = read_manifest(folder)
     usable_device(f"cuda:{gpus - 1}" if gpus else "cpu", manifest.dtype)
-    tokenizer = next(iter(manifest.models)).replace("text_encoder", "tokenizer")
+    tokenizer = tokenizer_of(next(iter(manifest.models)))
     front = Front(folder / tokenizer, registry, api_key, max_queue)
     worker = Worker(folder, max_batch=max_batch, workers=workers * max(1, gpus), cache_size=cache_size)
     place = {"accelerator": "cuda" if gpus else "cpu", "devices": max(1, gpus), "workers_per_device": workers}

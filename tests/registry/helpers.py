@@ -46,6 +46,20 @@ class Place(NamedTuple):
         """Every stored byte, read without ti_loader. It includes hidden files and old object versions."""
         return self.bucket.everything() if self.bucket else bytes_in(self.location)
 
+    def read(self, key):
+        if not self.bucket:
+            return (self.location / key).read_bytes()
+        return self.bucket.client.get_object(Bucket=self.bucket.name, Key=f"e/{key}")["Body"].read()
+
+    def write(self, key, data):
+        """Change the store by hand. None removes the key."""
+        if not self.bucket:
+            (self.location / key).write_bytes(data) if data else (self.location / key).unlink()
+        elif data:
+            self.bucket.put(f"e/{key}", data)
+        else:
+            self.bucket.client.delete_object(Bucket=self.bucket.name, Key=f"e/{key}")
+
 
 def together(count, work):
     """What each of some threads that start at once returns or raises."""

@@ -75,8 +75,9 @@ def test_sync(run, tmp_path):
     assert "new\twritten" in run("sync out --force")
 
 
-def test_verify_of_a_folder_that_does_not_exist(run):
-    assert "There is no registry at" in run("verify --registry typo", 1)
+@pytest.mark.parametrize("command", ["verify", "purge --all --namespace acme --yes"])
+def test_a_folder_that_does_not_exist(command, run):
+    assert "There is no registry at" in run(f"{command} --registry typo", 1)
 
 
 def test_pull_suggests_a_spelling_from_s3(run, s3):

@@ -193,3 +193,25 @@ def test_a_store_that_cannot_list_versions_is_purged_too(minio):
     publish_secret(registry := Registry(minio.uri))
     minio.proxy.fault = lambda request: s3_error(501, "NotImplemented") if "?versions" in request.path else None
     assert registry.purge("a") == [1] and traces(minio.everything()) == []
+
+
+@pytest.mark.parametrize("is_restored", [True, False], ids=["restored", "removed"])
+def test_files_that_are_newer_than_their_record_are_erased_too(is_restored, place):
+    for whole in (False, True):
+        (acme := Registry(place.location).namespace(f"n{whole:d}")).publish(B, "a")
+        backup = place.read(key := f"namespaces/n{whole:d}/names/a.json")
+        for _ in range(3):
+            acme.purge("a")
+        publish_secret(acme)
+        place.write(key, backup if is_restored else None)
+        acme.purge_all() if whole else acme.purge("a")
+        assert traces(place.everything()) == [] and acme.verify() == {}
+
+
+def test_a_place_with_no_registry_cannot_be_purged_but_an_empty_namespace_can(registry):
+    empty = registry.namespace("empty")
+    with pytest.raises(NotFoundError, match="There is no registry at"):
+        empty.purge_all()
+    for other in (registry.namespace("acme"), registry):  # A registry may well have nothing in its root.
+        other.publish(A, "a")
+        assert empty.purge_all() == empty.verify() == {}

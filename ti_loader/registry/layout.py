@@ -14,7 +14,7 @@ from ti_loader.storage.base import Store
 
 FORMAT = 2
 MARK = "registry.json"
-RECORDS, MARKERS, BLOBS = "names", "deleted", "blobs/"
+RECORDS, MARKERS, NAMESPACES, BLOBS = "names", "deleted", "namespaces", "blobs/"
 
 
 class Address(NamedTuple):
@@ -25,7 +25,7 @@ class Address(NamedTuple):
 
 
 def store_of(root: Store, namespace: str | None) -> Store:
-    return root if namespace is None else root.child(f"namespaces/{quote(namespace)}")
+    return root if namespace is None else root.child(f"{NAMESPACES}/{quote(namespace)}")
 
 
 def record_key(name: str) -> str:

@@ -6,6 +6,7 @@ record does not name is removed, and so is every earlier state of the record.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from ti_loader.errors import AccessError, NotFoundError, TILoaderError, UnavailableError
 from ti_loader.registry import layout
@@ -39,10 +40,11 @@ def purge(
     def purge_one(name: str) -> Remains:
         def change(record: Record) -> Record:
             purged[name] = [own for own in record.numbers() if number in (None, own)]
-            return record.without(number, stamp)
+            return record.without(number, stamp, stored_purges)
 
         stamp = Stamp.new(note)
         try:
+            stored_purges = _highest_count(store, name)
             record = writer.update(layout.Address(namespace, name), stamp, change)
         except (NotFoundError, UnavailableError):
             raise
@@ -60,6 +62,14 @@ def purge(
     if remains := {what: why for result in results for what, why in result.items()}:
         raise _unfinished(remains)
     return purged
+
+
+def _highest_count(store: Store, name: str) -> int:
+    """A record that was restored from a backup, or removed by hand, has a lower count than its name's later files."""
+    with suppress(AccessError):  # The versions must still stop being served. `erase_files` reports the refusal.
+        counts = [layout.purges_of_blob(copy.key) for copy in store.copies(layout.blob_folder(name))]
+        return max(filter(None, counts), default=0)
+    return 0
 
 
 def erase_files(store: Store, record: Record) -> Remains:

@@ -179,13 +179,17 @@ class Record:
             return self
         return self._changed(stamp.event("delete" if deleted else "restore"), deleted=deleted)
 
-    def without(self, number: int | None, stamp: Stamp) -> "Record":
-        """The record after a purge of one version, or with None of all. Their aliases and notes go with them."""
+    def without(self, number: int | None, stamp: Stamp, stored_purges: int) -> "Record":
+        """The record after a purge of one version, or with None of all. Their aliases and notes go with them.
+
+        Its count rises above `stored_purges` too, the highest count that one of the name's files has.
+        """
         if number is not None and not 1 <= number <= len(self.versions):
             raise self._lacks(f"version {number}")
         gone = {found for found in self.numbers() if number in (None, found)}
+        purges = max(self.purges, stored_purges) + 1
         if not gone:  # The count still rises, so that the files of killed publishes can be removed.
-            return replace(self, purges=self.purges + 1)
+            return replace(self, purges=purges)
         is_all = len(gone) == len(self.numbers())
 
         def scrubbed(event: Item) -> Item:
@@ -197,7 +201,7 @@ class Record:
             versions=tuple(_stub(item) if item["version"] in gone else item for item in self.versions),
             aliases={alias: target for alias, target in self.aliases.items() if target not in gone},
             deleted=self.deleted and not is_all,
-            purges=self.purges + 1,
+            purges=purges,
             log=(*map(scrubbed, self.log), stamp.event("purge", version=number)),
         )
 

@@ -258,10 +258,15 @@ class Registry:
         return purging.purge(self._writer, self._namespace, [name], number, checked_note(note))[name]
 
     def purge_all(self, *, note: str | None = None) -> dict[str, list[int]]:
-        """Purge every name of this namespace. Returns the versions that this call erased, by name."""
+        """Purge every name of this namespace. Returns the versions that this call erased, by name.
+
+        Raises:
+            NotFoundError: There is no registry at this location.
+        """
         if self._namespace is None:
             raise BadValueError("Only a namespace can be purged whole. Name one, or purge the root's names one by one.")
-        every = purging.every_name(self._records.store(self._namespace))
+        if not (every := purging.every_name(self._records.store(self._namespace))):
+            surveys.require_registry(self._records, self._namespace)
         purged = purging.purge(self._writer, self._namespace, every, None, checked_note(note))
         return {name: numbers for name, numbers in purged.items() if numbers}
 

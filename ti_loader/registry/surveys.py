@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from ti_loader.errors import NotFoundError, TILoaderError, UnavailableError
+from ti_loader.errors import AccessError, NotFoundError, TILoaderError, UnavailableError
 from ti_loader.registry import layout
 from ti_loader.registry.reader import Reader, stored_blob
 from ti_loader.registry.records import Records
@@ -21,14 +21,22 @@ def names(reader: Reader, namespace: str | None, *, deleted: bool) -> list[str]:
 
 
 def tags(records: Records, namespace: str | None) -> dict[str, str]:
-    """Every name's tag. A wrong path, or a disk that is not mounted, must not pass for an empty registry."""
+    """Every name's tag."""
+    if not (found := layout.listed(records.store(namespace), layout.RECORDS)):
+        require_registry(records, namespace)
+    return found
+
+
+def require_registry(records: Records, namespace: str | None) -> None:
+    """A wrong path, or a disk that is not mounted, must not pass for an empty registry."""
     store = records.store(namespace)
-    if found := layout.listed(store, layout.RECORDS):
-        return found
     for own in (store, records.root):
         with suppress(NotFoundError):
             own.get(layout.MARK)
-            return {}
+            return
+    with suppress(AccessError):
+        if records.root.has_any(layout.NAMESPACES):  # A root has no mark until something is published in it.
+            return
     raise NotFoundError(f"There is no registry at {store.location}. Check the location, or publish something there.")
 
 

@@ -103,6 +103,9 @@ class Store(Protocol):
     def tags(self, folder: str) -> dict[str, str]:
         """For the name of each object in a folder, a text that changes whenever the object does."""
 
+    def has_any(self, folder: str) -> bool:
+        """Whether anything is below a folder. It takes one request, however much there is."""
+
     def copies(self, key: str) -> list[Copy]:
         """All that is held under a key, or below it if it ends with a slash."""
 

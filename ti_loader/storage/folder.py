@@ -151,6 +151,9 @@ class FolderStore:
             found = {entry.name: entry.stat() for entry in self._entries(folder) if not is_hidden(entry.name)}
         return {name: f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}" for name, status in found.items()}
 
+    def has_any(self, folder: str) -> bool:
+        return bool(self._entries(folder))
+
     def copies(self, key: str) -> list[Copy]:
         if not key.endswith("/"):
             return [Copy(key)] if (self.root / key).exists() else []

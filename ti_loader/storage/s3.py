@@ -120,6 +120,10 @@ class Bucket:
         items = self._request(prefix, lambda client: self._listed(client, "list_objects_v2", prefix, "Contents"))
         return {item["Key"][len(prefix) :]: item for item in items}
 
+    def has_any(self, prefix: str) -> bool:
+        page = self._request(prefix, lambda client: client.list_objects_v2(Bucket=self.name, Prefix=prefix, MaxKeys=1))
+        return "Contents" in page
+
     def versions(self, prefix: str) -> list[dict[str, Any]]:
         """Every version of every object under a prefix."""
 
@@ -212,6 +216,9 @@ class S3Store:
     def tags(self, folder: str) -> dict[str, str]:
         found = self.bucket.objects(f"{self.prefix}{folder}/")
         return {rest: item["ETag"] for rest, item in found.items() if rest and "/" not in rest}
+
+    def has_any(self, folder: str) -> bool:
+        return self.bucket.has_any(f"{self.prefix}{folder}/")
 
     def copies(self, key: str) -> list[Copy]:
         return [

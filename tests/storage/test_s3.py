@@ -1,4 +1,5 @@
 import dataclasses
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -163,3 +164,36 @@ def test_a_store_that_takes_one_write_a_second_is_waited_for(s3):
     s3.proxy.fault = lambda _: s3_error(429, "TooManyRequests")
     with pytest.raises(ConnectionError, match="TooManyRequests"):
         Registry(s3.uri, timeout_seconds=3).publish(B, "a")
+
+
+HTML = (("content-type", "text/html"),)
+GATEWAYS = {
+    "404 text": Reply(404, b"404 page not found"),
+    "404 page": Reply(404, b"<html>Not found</html>", HTML),
+    "200 page": Reply(200, b"<html>Log in</html>", HTML),
+    "200 page with a tag": Reply(200, b"<!DOCTYPE html>\n<html>Log in<br></html>", (*HTML, ("etag", '"1"'))),
+    "no access point": s3_error(404, "NoSuchAccessPoint"),
+}
+
+
+@pytest.mark.parametrize("answer", GATEWAYS)
+def test_only_s3s_own_answer_means_that_a_key_is_missing_or_gone(answer, s3):
+    Registry(s3.uri).publish(A, "a")
+    (acme := Registry(s3.uri).namespace("acme")).publish(B, "a")
+    for part, action in [
+        ("GET /.*/acme/names/", lambda: Registry(s3.uri).namespace("acme").get("a")),
+        ("GET /.*/acme/blobs/", lambda: Registry(s3.uri).namespace("acme").get("a")),
+        ("list-type", acme.names),
+        ("PUT", lambda: acme.publish(A, "b")),
+        ("versions", lambda: acme.purge("a")),
+        ("DELETE", lambda: acme.purge("a")),
+    ]:
+        s3.proxy.fault = lambda r, part=part: GATEWAYS[answer] if re.search(part, f"{r.command} {r.path}") else None
+        with pytest.raises(TILoaderError, match=r"did not come from S3|NoSuchAccessPoint|overloaded or failing"):
+            action()
+
+
+def test_a_page_in_place_of_a_source_is_refused(s3):
+    s3.proxy.fault = lambda _: GATEWAYS["200 page"]
+    with pytest.raises(ConnectionError, match="did not come from S3"):
+        read_embeddings(f"{s3.uri}/a.pt")

@@ -15,7 +15,7 @@ from ti_loader.errors import BadValueError, NotFoundError, UnavailableError
 from ti_loader.storage import s3_clients
 from ti_loader.storage.base import Blob, Copy, Stored, is_hidden, no_answer
 from ti_loader.storage.s3_clients import anonymous_session
-from ti_loader.storage.s3_errors import refusals, status_of
+from ti_loader.storage.s3_errors import not_from_s3, refusals, status_of
 from ti_loader.threads import deadlines
 
 __all__ = ["Bucket", "S3Blob", "S3Store", "anonymous_session"]
@@ -70,6 +70,12 @@ class Bucket:
         seconds = self.seconds + size // PIECE
         return deadlines.within(seconds, work, no_answer(self.uri(key), seconds))
 
+    def _checked(self, key: str, reply: dict[str, Any], field: str) -> dict[str, Any]:
+        """botocore takes any page with status 200 for a reply, and leaves out the fields that it lacks."""
+        if field not in reply:
+            raise not_from_s3(self.uri(key))
+        return reply
+
     def get(self, key: str, **conditions: str) -> dict[str, Any] | None:
         """The reply, with its body read. None if nothing is newer (304) or in the range (416)."""
 
@@ -82,7 +88,7 @@ class Bucket:
                         return None
                     raise
                 try:
-                    return reply | {"Body": _whole(reply["Body"])}
+                    return self._checked(key, reply | {"Body": _whole(reply["Body"])}, "ETag")
                 except _CUT_SHORT:  # botocore retries a request, but not the reading of its body.
                     continue
             raise UnavailableError(f"The download of {self.uri(key)} was cut short {self.attempts} times. Try again.")
@@ -97,21 +103,25 @@ class Bucket:
             if client.meta.config.request_checksum_calculation == "when_required":  # Object Lock insists on one.
                 checksum["ContentMD5"] = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
             try:
-                return str(client.put_object(Bucket=self.name, Key=key, Body=data, **checksum, **conditions)["ETag"])
+                reply = client.put_object(Bucket=self.name, Key=key, Body=data, **checksum, **conditions)
             except exceptions.ClientError as error:
                 if status_of(error) in (409, 412) or error.response["Error"].get("Code") == "NoSuchKey":
                     return None
                 raise
+            return str(self._checked(key, reply, "ETag")["ETag"])
 
         return self._request(key, send, len(data))
 
     def delete(self, key: str, **version: str) -> None:
-        self._request(key, lambda client: client.delete_object(Bucket=self.name, Key=key, **version))
+        reply = self._request(key, lambda client: client.delete_object(Bucket=self.name, Key=key, **version))
+        facts = reply["ResponseMetadata"]
+        if facts["HTTPStatusCode"] != 204 and facts["HTTPHeaders"].get("content-length") != "0":  # S3 sends no body.
+            raise not_from_s3(self.uri(key))
 
     def _listed(self, client: Any, operation: str, prefix: str, field: str) -> list[dict[str, Any]]:
         items = []
         for page in client.get_paginator(operation).paginate(Bucket=self.name, Prefix=prefix):
-            items += page.get(field, ())
+            items += self._checked(prefix, page, "IsTruncated").get(field, ())
             deadlines.note_progress()
         return items
 
@@ -122,7 +132,7 @@ class Bucket:
 
     def has_any(self, prefix: str) -> bool:
         page = self._request(prefix, lambda client: client.list_objects_v2(Bucket=self.name, Prefix=prefix, MaxKeys=1))
-        return "Contents" in page
+        return "Contents" in self._checked(prefix, page, "IsTruncated")
 
     def versions(self, prefix: str) -> list[dict[str, Any]]:
         """Every version of every object under a prefix."""
@@ -207,6 +217,8 @@ class S3Store:
 
     def get(self, key: str, known: Stored | None = None) -> Stored:
         reply = self.bucket.get(self.prefix + key, **({"IfNoneMatch": known.etag} if known else {}))
+        if reply and reply.get("ContentType", "").startswith("text/html") and reply["Body"].lstrip().startswith(b"<"):
+            raise not_from_s3(self.bucket.uri(self.prefix + key))  # A web server's page may have an ETag too.
         return Stored(reply["Body"], reply["ETag"]) if reply else known or Stored(b"")
 
     def swap(self, key: str, data: bytes, old: Stored | None) -> Stored | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from botocore import exceptions
+from botocore.parsers import ResponseParserError
 
 from ti_loader.errors import AccessError, NotFoundError, TILoaderError, UnavailableError
 from ti_loader.storage.base import MissingOrForbiddenError
@@ -22,12 +23,21 @@ def status_of(error: exceptions.ClientError) -> int:
     return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
 
 
+def not_from_s3(uri: str) -> UnavailableError:
+    return UnavailableError(
+        f"The answer for {uri} did not come from S3, but perhaps from a gateway or a login page. Check the endpoint "
+        "and the network."
+    )
+
+
 @contextmanager
 def refusals(uri: str) -> Iterator[None]:
     try:
         yield
     except exceptions.ClientError as error:
         raise _explained(error, uri) from error
+    except ResponseParserError as error:
+        raise not_from_s3(uri) from error
     except exceptions.NoCredentialsError as error:  # botocore says the same when an instance's role is out of reach.
         raise UnavailableError(
             f"No AWS credentials were found for {uri}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, run "
@@ -46,8 +56,10 @@ def _explained(error: exceptions.ClientError, uri: str) -> TILoaderError:
     said = f"{code}: {str(error.response['Error'].get('Message')).rstrip('.')}"
     if code == "NoSuchBucket":
         return TILoaderError(f"The bucket of {uri} does not exist. Check its name and the endpoint.")
-    if status == 404:
+    if code in ("NoSuchKey", "NoSuchVersion"):
         return NotFoundError(f"The key {uri} does not exist. Check its spelling: keys are case-sensitive.")
+    if status == 404 and code in (None, "", "404"):
+        return not_from_s3(uri)
     if code in ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken"):
         return TILoaderError(f"S3 rejected the credentials for {uri} ({code}). Check or renew them.")
     if code == "RequestTimeTooSkewed":

@@ -2,10 +2,12 @@
 
 import dataclasses
 import json
+import pickle
 import threading
 import time
 from contextlib import contextmanager
 
+import boto3
 import pytest
 from filelock import FileLock
 
@@ -171,3 +173,21 @@ def test_credentials_that_are_out_of_reach_at_the_start(kind, s3, monkeypatch, t
         service.is_up = True
         (tmp_path / "keys").write_text("[default]\naws_access_key_id=testing\naws_secret_access_key=testingtesting")
         assert_same(rows(registry, "b"), B)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_one_sessions_search_for_credentials_holds_up_nobody_else(s3, monkeypatch):
+    Registry(s3.uri).publish(A, "a")
+    release = threading.Event()
+    with Credentials() as service:
+        service.answer = lambda _: release.wait(30) and Reply(500)
+        monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+        monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+        monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", service.url)
+        stuck, good = Registry(s3.uri, boto3_session=boto3.Session()), boto3.Session("testing", "testingtesting")
+        eventually(lambda: service.requests)
+        with taking(0, 5):  # botocore asks three times, and waits for 8 seconds in all.
+            elsewhere(lambda: None)
+            pickle.dumps(stuck)
+            assert_same(rows(Registry(s3.uri, boto3_session=good), "a"), A)
+        release.set()

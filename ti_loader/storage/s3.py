@@ -202,7 +202,9 @@ class S3Store:
     def opened(cls, bucket: Bucket, prefix: str) -> "S3Store":
         """The store, even while no credentials can be had: a cache may still answer for it."""
         with refusals(uri := bucket.uri(prefix)):
-            store = cls(bucket, prefix, s3_clients.endpoint_of(bucket.session))
+            store = cls(
+                bucket, prefix, s3_clients.endpoint_of(bucket.session, bucket.seconds, no_answer(uri, bucket.seconds))
+            )
         if not s3_clients.has_client(bucket.session):
             # The client takes its settings from the environment as it is now. The first request reports any failure.
             deadlines.Flight(lambda: s3_clients.client_of(bucket.session), 0.25, no_answer(uri, 0.25)).wait()

@@ -1,6 +1,7 @@
 """boto3's sessions, and one S3 client for each."""
 
 import os
+import threading
 from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,13 +12,19 @@ from botocore.config import Config
 
 from ti_loader.errors import TILoaderError
 from ti_loader.threads.deadlines import stop_if_late
-from ti_loader.threads.locks import fork_safe_lock
+from ti_loader.threads.locks import after_fork
 from ti_loader.threads.parallel import THREADS
 
 ATTEMPTS = 4
-_lock = fork_safe_lock()  # A Session is not thread-safe, though its clients are.
+_locks: WeakKeyDictionary[boto3.Session, threading.Lock] = WeakKeyDictionary()
 _clients: WeakKeyDictionary[boto3.Session, tuple[int, Any]] = WeakKeyDictionary()
 _endpoints: WeakKeyDictionary[boto3.Session, str] = WeakKeyDictionary()
+after_fork(_locks.clear)
+
+
+def _lock_of(session: boto3.Session) -> threading.Lock:
+    """A Session is not thread-safe, though its clients are. A search for credentials may hold its lock for long."""
+    return _locks.setdefault(session, threading.Lock())
 
 
 @lru_cache(maxsize=1)
@@ -39,11 +46,24 @@ def anonymous_session() -> boto3.Session:
     return boto3.Session(botocore_session=core)
 
 
+def core_of(session: boto3.Session) -> Any:
+    """botocore's session. boto3 has no public way to a profile's settings."""
+    return session._session  # noqa: SLF001
+
+
+def is_anonymous(session: boto3.Session) -> bool:
+    return getattr(core_of(session).get_default_client_config(), "signature_version", None) is botocore.UNSIGNED
+
+
+def loaded_credentials(session: boto3.Session) -> Any:
+    """The credentials that the session was given or has found already. The public method would search for them."""
+    return core_of(session)._credentials  # noqa: SLF001
+
+
 def settings_of(session: boto3.Session) -> dict[str, Any]:
     """What `session_with` needs to make a like session in another process. It holds no secret."""
-    anonymous = client_of(session).meta.config.signature_version is botocore.UNSIGNED
-    with _lock:
-        credentials = None if anonymous else session.get_credentials()
+    anonymous = is_anonymous(session)
+    credentials = None if anonymous else loaded_credentials(session)
     if credentials is not None and credentials.method == "explicit":
         raise TILoaderError(
             "This boto3 session was given a secret key, which does not belong in a pickle. Use a profile or the "
@@ -59,7 +79,7 @@ def session_with(*, anonymous: bool, profile_name: str | None, region_name: str 
 
 def _config(session: boto3.Session) -> Config:
     """ti_loader's defaults, for what neither the environment, the profile nor the session's own Config sets."""
-    core = session._session  # noqa: SLF001  # boto3 has no public way to a profile's settings.
+    core = core_of(session)
     profile, given = core.get_scoped_config(), core.get_default_client_config()
 
     def is_free(name: str) -> bool:
@@ -83,7 +103,7 @@ def client_of(session: boto3.Session) -> Any:
     found = _clients.get(session)
     if found and found[0] == os.getpid():
         return found[1]
-    with _lock:
+    with _lock_of(session):
         if not has_client(session):
             stop_if_late()  # Many may have queued here while the credentials were out of reach.
             client = session.client("s3", config=_config(session))
@@ -94,16 +114,19 @@ def client_of(session: boto3.Session) -> Any:
 
 def look_for_credentials_again(session: boto3.Session) -> None:
     """A client that was made while there were no credentials would never find any."""
-    with _lock:
+    with _lock_of(session):
         _clients.pop(session, None)
     _session_for.cache_clear()
 
 
-def endpoint_of(session: boto3.Session) -> str:
+def endpoint_of(session: boto3.Session, seconds: float, late: Exception) -> str:
     """Where the session's requests go. A client that signs nothing tells it with no need of credentials."""
     if session not in _endpoints:
-        with _lock:
-            _endpoints[session] = session.client(
-                "s3", config=Config(signature_version=botocore.UNSIGNED)
-            ).meta.endpoint_url
+        if not (lock := _lock_of(session)).acquire(timeout=seconds):
+            raise late
+        try:
+            unsigned = session.client("s3", config=Config(signature_version=botocore.UNSIGNED))
+        finally:
+            lock.release()
+        _endpoints[session] = unsigned.meta.endpoint_url
     return _endpoints[session]

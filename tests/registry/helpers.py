@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,7 +36,11 @@ def raw(vectors):
 
 
 def bytes_in(folder):
-    return b"".join(path.read_bytes() for path in Path(folder).rglob("*") if path.is_file())
+    found = []
+    for path in Path(folder).rglob("*"):
+        with suppress(FileNotFoundError, IsADirectoryError):  # A background thread may have just removed it.
+            found.append(path.read_bytes())
+    return b"".join(found)
 
 
 class Place(NamedTuple):

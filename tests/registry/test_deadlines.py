@@ -158,20 +158,26 @@ class Credentials(Server):
 @pytest.mark.parametrize("kind", ["service", "file"])
 def test_credentials_that_are_out_of_reach_at_the_start(kind, s3, monkeypatch, tmp_path):
     Registry(s3.uri).publish({"a": A, "b": B})
-    Registry(s3.uri).get("a")
     with Credentials() as service:
+
+        def set_up(is_up):
+            service.is_up, keys = is_up, "[default]\naws_access_key_id=testing\naws_secret_access_key=testingtesting"
+            (tmp_path / "keys").write_text(keys) if is_up else (tmp_path / "keys").unlink()
+
         monkeypatch.delenv("AWS_ACCESS_KEY_ID")
         monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
         if kind == "service":
             monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", service.url)
         else:
             monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
+        set_up(True)
+        elsewhere(lambda: Registry(s3.uri).get("a"))
+        set_up(False)
         registry = Registry(s3.uri, timeout_seconds=30)
         assert_same(rows(registry, "a@1"), A)
         with pytest.raises(UnavailableError, match="AWS credentials"):
             registry.get("b")
-        service.is_up = True
-        (tmp_path / "keys").write_text("[default]\naws_access_key_id=testing\naws_secret_access_key=testingtesting")
+        set_up(True)
         assert_same(rows(registry, "b"), B)
 
 

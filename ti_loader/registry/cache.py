@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from ti_loader.storage.folder import locked, write_file
 _RECORD = "record"
 _PARTIAL = ".part"
 _LOCK_SECONDS = 5
+_UNUSED_SECONDS = 24 * 3600  # After this, the files of a caller who has not come back are removed.
 _OWNERLESS = re.compile(r"(record-)?[0-9a-f]{64}|\.[0-9a-f]*\.?part")  # Partial files, and those of format 1.
 
 
@@ -23,20 +25,26 @@ def _hash(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
 
-class DiskCache:
-    """One registry's share of the folder. The least recently used file of any registry goes first.
+def _name_part(address: Address) -> str:
+    return _hash(json.dumps(address))[:32]
 
-    A file is called `REGISTRY-NAME.record` or `REGISTRY-NAME.DIGEST`, with hashes for the registry and the name. So all
-    that belongs to a name can be found and removed, and no two names or namespaces share a file.
+
+class DiskCache:
+    """One caller's share of the folder, for one registry. The least recently used file of any share goes first.
+
+    A file is called `REGISTRY-CALLER-NAME.record` or `REGISTRY-CALLER-NAME.DIGEST`, with a hash for each part. So all
+    that belongs to a name can be found and removed, and no two names, namespaces or sets of credentials share a file.
+    The time of the empty file `callers/REGISTRY-CALLER-` tells when a share was last in use.
     """
 
-    def __init__(self, folder: Path, max_bytes: int, identity: str) -> None:
+    def __init__(self, folder: Path, max_bytes: int, identity: str, caller: str) -> None:
         self.folder, self.files, self.max_bytes = folder, folder / "objects", max_bytes
-        self._prefix = _hash(identity)[:16] + "-"
+        self._registry = _hash(identity)[:16] + "-"
+        self._prefix = self._registry + _hash(caller)[:16] + "-"
         self._last_visited = self._prefix + os.urandom(16).hex()
 
     def _stem(self, address: Address) -> str:
-        return self._prefix + _hash(json.dumps(address))[:32]
+        return self._prefix + _name_part(address)
 
     def _read(self, file: str, *, touch: bool = True) -> bytes:
         data = b""
@@ -44,7 +52,24 @@ class DiskCache:
             data = (self.files / file).read_bytes()
             if touch:
                 os.utime(self.files / file)
+                self._note_use()
         return data
+
+    def _note_use(self) -> None:
+        with suppress(OSError):
+            (self.folder / "callers").mkdir(exist_ok=True)
+            (self.folder / "callers" / self._prefix).touch()
+
+    def _prefixes_in_use(self) -> tuple[str, ...]:
+        """Keys are replaced from time to time. Nobody would ever hear of a purge for the share of the old ones."""
+        found = []
+        for path in (self.folder / "callers").glob(f"{self._registry}*"):
+            with suppress(OSError):
+                if path.stat().st_mtime > time.time() - _UNUSED_SECONDS:
+                    found.append(path.name)
+                else:
+                    path.unlink()
+        return tuple(found)
 
     def blob(self, address: Address, digest: str) -> bytes | None:
         data = self._read(f"{self._stem(address)}.{digest}")
@@ -75,6 +100,7 @@ class DiskCache:
             return
         with suppress(OSError, TILoaderError), locked(self.folder / "lock", _LOCK_SECONDS):
             self.files.mkdir(exist_ok=True)
+            self._note_use()
             with open(os.open(self.folder / "size", os.O_RDWR | os.O_CREAT, 0o666), "r+b") as size:
                 known = size.read(21)
                 total = int(known) if len(known) == 20 and known.isdigit() else self.max_bytes
@@ -102,19 +128,38 @@ class DiskCache:
         return []
 
     def keep_only(self, digests: Mapping[Address, Collection[str]]) -> None:
-        """Remove the other files of these names, and every file that cannot be traced to a record."""
+        """Remove the other files of these names, those that no record leads to, and the shares that nobody uses."""
         if not (files := self._listed()):
             return
+        self._note_use()
+        in_use = self._prefixes_in_use()
         wanted = {self._stem(address): own for address, own in digests.items()}
         with_record = {file.partition(".")[0] for file in files if file.endswith(_RECORD)}
 
         def goes(file: str) -> bool:
             stem, _, rest = file.partition(".")
             if not stem.startswith(self._prefix):
-                return bool(_OWNERLESS.fullmatch(file))
+                return (
+                    not file.startswith(in_use) if file.startswith(self._registry) else bool(_OWNERLESS.fullmatch(file))
+                )
             return rest != _RECORD and (rest not in wanted[stem] if stem in wanted else stem not in with_record)
 
         self._remove(list(filter(goes, files)))
+
+    def erase_for_others(self, kept: Mapping[Address, tuple[bytes, Collection[str]]]) -> None:
+        """After a purge, leave other callers only this record and these digests of each name."""
+        by_name = {_name_part(address): own for address, own in kept.items()}
+
+        def goes(file: str) -> bool:
+            stem, _, rest = file.partition(".")
+            if stem.startswith(self._prefix) or (name := stem.rpartition("-")[2]) not in by_name:
+                return False
+            record, digests = by_name[name]
+            if rest != _RECORD:
+                return rest not in digests
+            return not (found := self._record(stem, touch=False)) or found[1].data != record
+
+        self._remove([file for file in self._listed() if file.startswith(self._registry) and goes(file)])
 
     def drop_record(self, address: Address) -> None:
         self._remove([f"{self._stem(address)}.{_RECORD}"])

@@ -1,4 +1,4 @@
-"""Every cache of this process that holds a registry's vectors, so that a purge can reach them all."""
+"""The caches in memory that hold one registry's vectors, so that a purge can reach them all."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -9,7 +9,6 @@ from ti_loader.registry.values import Version
 from ti_loader.threads.locks import fork_safe_lock
 from ti_loader.threads.recent import Recent
 
-_caches: WeakSet[Recent[Any]] = WeakSet()
 _lock = fork_safe_lock()
 
 
@@ -26,25 +25,28 @@ def key_of(version: Version) -> Key:
     return Key(version.location, Address(version.namespace, version.name), version.version, version.digest)
 
 
-def watch(cache: Recent[Any]) -> None:
-    """Take in a cache whose keys come from `key_of`."""
-    with _lock:
-        _caches.add(cache)
+class Memory:
+    """Each `Registry` has its own, since another one on the same store may have other credentials."""
 
+    def __init__(self) -> None:
+        self._caches: WeakSet[Recent[Any]] = WeakSet()
 
-def _all() -> list[Recent[Any]]:
-    with _lock:
-        return list(_caches)
+    def watch(self, cache: Recent[Any]) -> None:
+        """Take in a cache whose keys come from `key_of`."""
+        with _lock:
+            self._caches.add(cache)
 
+    def _all(self) -> list[Recent[Any]]:
+        with _lock:
+            return list(self._caches)
 
-def held() -> set[tuple[str, Address]]:
-    """The location and address of each name that has vectors in memory."""
-    return {(key.location, key.address) for cache in _all() for key, _ in cache.items()}
+    def held(self) -> set[Address]:
+        """The names that have vectors in memory."""
+        return {key.address for cache in self._all() for key, _ in cache.items()}
 
-
-def keep_only(digests: Mapping[tuple[str, Address], Collection[str]]) -> None:
-    """Drop the other vectors of these names."""
-    for cache in _all() if digests else ():
-        for key, _ in cache.items():
-            if (own := digests.get((key.location, key.address))) is not None and key.digest not in own:
-                cache.discard(key)
+    def keep_only(self, digests: Mapping[Address, Collection[str]]) -> None:
+        """Drop the other vectors of these names."""
+        for cache in self._all() if digests else ():
+            for key, _ in cache.items():
+                if key.address in digests and key.digest not in digests[key.address]:
+                    cache.discard(key)

@@ -32,7 +32,7 @@ class Reader:
         self._blobs: Recent[bytes] = Recent(MAX_BLOBS)
         self._downloads: Flights[bytes] = Flights(records.timeout_seconds)
         self._misses: Recent[float] = Recent(MAX_RECORDS)  # When each reference was first found to lead nowhere.
-        memory.watch(self._blobs)
+        records.memory.watch(self._blobs)
 
     def resolve(self, namespace: str | None, reference: Reference, until: float) -> Version:
         now = time.monotonic()

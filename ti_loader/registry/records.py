@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from weakref import WeakSet
 
-from ti_loader.errors import NotFoundError, TILoaderError, UnavailableError
-from ti_loader.registry import layout, memory
+from ti_loader.errors import AccessError, NotFoundError, TILoaderError, UnavailableError
+from ti_loader.registry import layout
 from ti_loader.registry.cache import DiskCache
 from ti_loader.registry.layout import Address
+from ti_loader.registry.memory import Memory
 from ti_loader.registry.outage import Outage
 from ti_loader.registry.record import Record
 from ti_loader.storage.base import MissingOrForbiddenError, Store, Stored, no_answer
@@ -50,7 +51,7 @@ class Seen:
 
 class Records:
     def __init__(self, root: Store, cache: DiskCache | None, refresh_seconds: float, timeout_seconds: float) -> None:
-        self.root, self.cache = root, cache
+        self.root, self.cache, self.memory = root, cache, Memory()
         self.refresh_seconds, self.timeout_seconds = refresh_seconds, timeout_seconds
         self.outage = Outage(refresh_seconds, timeout_seconds)
         self._seen: Recent[Seen] = Recent(MAX_RECORDS)
@@ -136,6 +137,8 @@ class Records:
         self._remember(address, seen)
         if old and old.record and old.record is not seen.record and _lost_something(old.record, seen.record):
             self.scrub([address])
+            if seen.record and seen.record.purges != old.record.purges:
+                self._erase_for_others({address: seen})
         return seen
 
     def _remember(self, address: Address, seen: Seen) -> None:
@@ -166,21 +169,35 @@ class Records:
         found = {address: seen for address in addresses if (seen := self._seen.get(address))}
         for own in same:
             own._adopt(found)  # noqa: SLF001
+        self._erase_for_others(found)
+
+    def _erase_for_others(self, found: Mapping[Address, Seen]) -> None:
+        if self.cache:
+            self.cache.erase_for_others(
+                {
+                    address: (own.stored.data, own.record.digests())
+                    for address, own in found.items()
+                    if own.stored and own.record
+                }
+            )
 
     @property
     def _place(self) -> tuple[str | None, str]:
         return self.root.identity, self.root.location
 
     def _adopt(self, found: Mapping[Address, Seen]) -> None:
+        """The purge may have had other credentials, so only the records of names that were read before are taken."""
         for address, seen in found.items():
-            self._remember(address, Seen(seen.stored, seen.record, time.monotonic(), is_outdated=True))
+            old = self._seen.get(address) or self._saved(address, touch=False)
+            stored, record = (seen.stored, seen.record) if old and old.record else (None, None)
+            self._remember(address, Seen(stored, record, time.monotonic(), is_outdated=True))
         self.scrub(found)
 
     def scrub(self, addresses: Iterable[Address]) -> None:
         """Make memory and disk hold nothing of these names but what their newest records have."""
-        found = {address: seen for address in addresses if (seen := self._seen.get(address)) and not seen.refusal}
+        found = {address: seen for address in addresses if (seen := self._seen.get(address))}
         digests = {address: seen.record.digests() if seen.record else set() for address, seen in found.items()}
-        memory.keep_only({(self.store(a.namespace).location, a): own for a, own in digests.items()})
+        self.memory.keep_only(digests)
         if not self.cache:
             return
         for address, seen in found.items():
@@ -198,8 +215,7 @@ class Records:
     def _tidy(self) -> None:
         """Ask for names that nobody uses any more, so that a purge reaches an idle worker too."""
         since = time.monotonic() - self._tidying.seconds
-        held = {address for location, address in memory.held() if location == self.store(address.namespace).location}
-        seen = dict(self._seen.items())
+        held, seen = self.memory.held(), dict(self._seen.items())
         for address, own in seen.items():
             if own.record and own.asked < since and address not in held:
                 self._seen.discard(address)
@@ -214,10 +230,13 @@ class Records:
                 checked.append(address)
             except UnavailableError:
                 break
-            except TILoaderError:  # It cannot be served, and no purge of it would ever be seen.
+            except AccessError:  # It cannot be served, and no purge of it would ever be seen.
+                self._remember(address, Seen(None, None, time.monotonic(), is_outdated=True))
+                checked.append(address)
+            except TILoaderError:  # The cause may pass, as an expired token does, so the disk keeps it.
                 refused.append(address)
         self.scrub(checked)
-        memory.keep_only({(self.store(address.namespace).location, address): () for address in refused})
+        self.memory.keep_only(dict.fromkeys(refused, ()))
 
 
 def _lost_something(old: Record, new: Record | None) -> bool:

@@ -11,7 +11,7 @@ from ti_loader.prompts.lexicon import Entry, Use
 from ti_loader.prompts.recipes import Socket
 from ti_loader.registry import Registry, Version, memory
 from ti_loader.registry.names import find_references, trigger_for
-from ti_loader.registry.reader import with_version
+from ti_loader.registry.reader import Reader, with_version
 from ti_loader.threads.recent import Recent
 
 MAX_LOADED = 256
@@ -42,6 +42,11 @@ class References:
         self.registry, self.sockets = registry, sockets
         self._loaded: Recent[list[Entry]] = Recent(max_loaded)
 
+    @property
+    def _reader(self) -> Reader | None:
+        """None in a server's worker, whose registry has no store and holds only what came with the request."""
+        return getattr(self.registry, "_reader", None)
+
     def added_to(self, text: str, uses: list[Use], socket: int, versions: dict[str, Version]) -> list[Use]:
         """The uses of loaded triggers in `text`, and those of its references, for the encoder of one socket.
 
@@ -66,5 +71,6 @@ class References:
         entries = entries_for(embedding, self.sockets)
         for entry in entries:
             entry.spelling = trigger_for(version.name)
-        memory.watch(self._loaded)
+        if self._reader:
+            self._reader.records.memory.watch(self._loaded)
         return self._loaded.update(key, lambda first: first or entries)

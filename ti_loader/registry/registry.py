@@ -85,7 +85,7 @@ class Registry:
             raise BadValueError(f"timeout_seconds is {timeout_seconds!r}. Pass more than 0, and at most a day.")
         store = open_store(os.fspath(location), boto3_session, timeout_seconds)
         folder = Path(cache_dir or platformdirs.user_cache_path("ti_loader") / "registry")
-        cache = DiskCache(folder, cache_bytes, store.identity) if store.identity else None
+        cache = DiskCache(folder, cache_bytes, store.identity, store.caller) if store.identity else None
         self.location, self._session = store.location, boto3_session
         self._options: dict[str, Any] = {"refresh_seconds": refresh_seconds, "timeout_seconds": timeout_seconds}
         self._options |= {"cache_dir": cache_dir, "cache_bytes": cache_bytes}

@@ -83,6 +83,7 @@ class Store(Protocol):
 
     location: str
     identity: str | None  # What tells a remote store from all others. None for a local one.
+    caller: str  # What tells the credentials that it is read with from others. It holds no secret.
 
     @property
     def attempts(self) -> int:

@@ -118,6 +118,7 @@ class FolderStore:
     """
 
     identity: str | None = None
+    caller = ""
     attempts = 1
 
     def __init__(self, location: str | Path, seconds: float) -> None:

@@ -14,6 +14,7 @@ from botocore import exceptions
 from ti_loader.errors import BadValueError, NotFoundError, UnavailableError
 from ti_loader.storage import s3_clients
 from ti_loader.storage.base import Blob, Copy, Stored, is_hidden, no_answer
+from ti_loader.storage.s3_callers import caller_of
 from ti_loader.storage.s3_clients import anonymous_session
 from ti_loader.storage.s3_errors import not_from_s3, refusals, status_of
 from ti_loader.threads import deadlines
@@ -193,8 +194,8 @@ class S3Blob(Blob):
 class S3Store:
     """A `Store` under a prefix."""
 
-    def __init__(self, bucket: Bucket, prefix: str, endpoint: str) -> None:
-        self.bucket, self.prefix, self.endpoint = bucket, _folder(prefix), endpoint
+    def __init__(self, bucket: Bucket, prefix: str, endpoint: str, caller: str) -> None:
+        self.bucket, self.prefix, self.endpoint, self.caller = bucket, _folder(prefix), endpoint, caller
         self.location = bucket.uri(self.prefix).rstrip("/")
         self.identity: str | None = f"{endpoint} {self.location}"
 
@@ -202,9 +203,8 @@ class S3Store:
     def opened(cls, bucket: Bucket, prefix: str) -> "S3Store":
         """The store, even while no credentials can be had: a cache may still answer for it."""
         with refusals(uri := bucket.uri(prefix)):
-            store = cls(
-                bucket, prefix, s3_clients.endpoint_of(bucket.session, bucket.seconds, no_answer(uri, bucket.seconds))
-            )
+            endpoint = s3_clients.endpoint_of(bucket.session, bucket.seconds, no_answer(uri, bucket.seconds))
+            store = cls(bucket, prefix, endpoint, caller_of(bucket.session))
         if not s3_clients.has_client(bucket.session):
             # The client takes its settings from the environment as it is now. The first request reports any failure.
             deadlines.Flight(lambda: s3_clients.client_of(bucket.session), 0.25, no_answer(uri, 0.25)).wait()
@@ -215,7 +215,7 @@ class S3Store:
         return self.bucket.attempts
 
     def child(self, folder: str) -> "S3Store":
-        return S3Store(self.bucket, self.prefix + folder, self.endpoint)
+        return S3Store(self.bucket, self.prefix + folder, self.endpoint, self.caller)
 
     def get(self, key: str, known: Stored | None = None) -> Stored:
         reply = self.bucket.get(self.prefix + key, **({"IfNoneMatch": known.etag} if known else {}))

@@ -7,9 +7,10 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from filelock import FileLock
 
 from tests.formats.samples import A, B
-from tests.registry.helpers import rows, together
+from tests.registry.helpers import bytes_in, eventually, raw, rows, together
 from tests.support.models import vectors
 from tests.support.oracle import assert_same
 from tests.support.servers import Reply, s3_error
@@ -135,3 +136,41 @@ def test_a_dropped_registry_leaves_no_thread(tmp_path):
     for thread in set(threading.enumerate()) - before:
         thread.join(10)
         assert not thread.is_alive()
+
+
+@pytest.mark.parametrize("is_own", [True, False], ids=["made", "seen"])
+@pytest.mark.filterwarnings("ignore:.*cannot be reached")
+def test_an_outage_does_not_undo_a_change_that_was_made_or_seen(is_own, s3, tmp_path):
+    def opened():
+        return Registry(s3.uri).namespace("acme")
+
+    Registry(s3.uri).publish(A, "shared")
+    opened().publish({"deleted": A, "moved": A})
+    opened().publish(B, "moved")
+    opened().set_alias("moved", "prod", 1)
+    for reference in ("shared", "deleted", "moved@1", "moved@2"):
+        opened().get(reference)
+    writer = opened() if is_own else Registry(s3.uri, cache_dir=tmp_path).namespace("acme")
+    writer.delete("deleted")
+    writer.publish(B, "shared")
+    writer.set_alias("moved", "prod", 2)
+    for name in () if is_own else ("shared", "deleted", "moved"):
+        opened().history(name)
+    s3.proxy.fault = lambda _: Reply(0)
+    for reference in ("deleted@1", "shared@1"):
+        with pytest.raises(ConnectionError):
+            opened().get(reference)
+    assert_same(rows(opened(), "moved@prod"), B)
+
+
+def test_a_held_lock_on_the_disk_cache_delays_no_read_and_no_purge(s3, tmp_path):
+    (registry := Registry(s3.uri, cache_dir=tmp_path, timeout_seconds=3)).publish({"a": A, "b": B, "c": 2 * B})
+    registry.get("a")
+    with FileLock(tmp_path / "lock"):
+        assert_same([rows(registry.namespace("acme"), name) for name in "bc"], [B, 2 * B])
+        registry.purge("a")
+        registry.purge("b")
+        assert raw(A) not in bytes_in(tmp_path)
+    eventually(lambda: raw(2 * B) in bytes_in(tmp_path))  # The writes that had to wait are made up for.
+    time.sleep(0.1)
+    assert raw(B) not in bytes_in(tmp_path)

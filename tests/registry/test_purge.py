@@ -1,6 +1,7 @@
 """Erasure. What is stored is read without ti_loader, and searched for the purged bytes."""
 
 import gc
+import sys
 import time
 import weakref
 
@@ -215,3 +216,16 @@ def test_a_place_with_no_registry_cannot_be_purged_but_an_empty_namespace_can(re
     for other in (registry.namespace("acme"), registry):  # A registry may well have nothing in its root.
         other.publish(A, "a")
         assert empty.purge_all() == empty.verify() == {}
+
+
+def test_names_that_keep_failing_shield_no_other_from_an_idle_worker(s3, monkeypatch):
+    monkeypatch.setattr("ti_loader.registry.records.MIN_ROUND_SECONDS", 0.2)
+    monkeypatch.setattr("ti_loader.registry.records.ROUND", 2)
+    (registry := Registry(s3.uri)).publish({"bad1": B, "bad2": B})
+    publish_secret(registry)
+    worker = Registry(s3.uri, refresh_seconds=0, cache_bytes=0)
+    worker.get("bad1"), worker.get("bad2")
+    s3.proxy.fault = lambda request: s3_error(500, "InternalError") if "/names/bad" in request.path else None
+    held = worker.download(worker.resolve("a"))
+    elsewhere(lambda: registry.purge("a"))
+    eventually(lambda: sys.getrefcount(held) == 2, 5)  # This name, and the argument.

@@ -5,20 +5,22 @@ import json
 import os
 import re
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ti_loader.errors import TILoaderError
+from ti_loader.errors import TILoaderError, UnavailableError
 from ti_loader.registry.layout import Address
 from ti_loader.storage.base import Stored
 from ti_loader.storage.folder import locked, write_file
+from ti_loader.threads import background
 
 _RECORD = "record"
 _PARTIAL = ".part"
-_LOCK_SECONDS = 5
+_LOCK_SECONDS = 0.05  # How long a caller waits for the lock. After that, another thread does.
+_BACKGROUND_LOCK_SECONDS = 5
 _UNUSED_SECONDS = 24 * 3600  # After this, the files of a caller who has not come back are removed.
-_OWNERLESS = re.compile(r"(record-)?[0-9a-f]{64}|\.[0-9a-f]*\.?part")  # Partial files, and those of format 1.
+_OWNERLESS = re.compile(r"(record-)?[0-9a-f]{64}|\.[0-9a-f]+\.part")  # The files of release 0.1.
 
 
 def _hash(text: str) -> str:
@@ -75,8 +77,8 @@ class DiskCache:
         data = self._read(f"{self._stem(address)}.{digest}")
         return data if hashlib.sha256(data).hexdigest() == digest else None
 
-    def put_blob(self, address: Address, digest: str, data: bytes) -> None:
-        self._put(f"{self._stem(address)}.{digest}", data)
+    def put_blob(self, address: Address, digest: str, data: bytes, is_wanted: Callable[[], bool]) -> None:
+        self._put(f"{self._stem(address)}.{digest}", data, is_wanted)
 
     def record(self, address: Address, *, touch: bool) -> Stored | None:
         """The record as it was last saved. It has no data if the name was known to be missing."""
@@ -91,35 +93,52 @@ class DiskCache:
         namespace, name, etag = json.loads(head)
         return Address(namespace, name), Stored(data, etag)
 
-    def put_record(self, address: Address, stored: Stored) -> None:
+    def put_record(self, address: Address, stored: Stored, is_wanted: Callable[[], bool]) -> None:
         body = json.dumps([*address, stored.etag]).encode() + b"\n" + stored.data
-        self._put(f"{self._stem(address)}.{_RECORD}", hashlib.sha256(body).digest() + body)
+        self._put(f"{self._stem(address)}.{_RECORD}", hashlib.sha256(body).digest() + body, is_wanted)
 
-    def _put(self, file: str, data: bytes) -> None:
-        if len(data) > self.max_bytes:
-            return
-        with suppress(OSError, TILoaderError), locked(self.folder / "lock", _LOCK_SECONDS):
-            self.files.mkdir(exist_ok=True)
-            self._note_use()
-            with open(os.open(self.folder / "size", os.O_RDWR | os.O_CREAT, 0o666), "r+b") as size:
-                known = size.read(21)
-                total = int(known) if len(known) == 20 and known.isdigit() else self.max_bytes
-                if total + len(data) > self.max_bytes:
-                    total = self._evict((self.max_bytes - len(data)) * 4 // 5)
-                # The running total is raised first, so a crash can only make it too high.
-                size.seek(0)
-                size.write(b"%020d" % (total + len(data)))
-                size.truncate()
-            write_file(self.files / file, data, durable=False, partial=self.files / _PARTIAL)
+    def _put(self, file: str, data: bytes, is_wanted: Callable[[], bool]) -> None:
+        """`is_wanted` is asked before and after the write, since a change or a purge may come at any moment."""
+
+        def write(seconds: float) -> bool:
+            """False if the lock was held all that time."""
+            try:
+                with locked(self.folder / "lock", seconds):
+                    if is_wanted():
+                        self._write(file, data)
+                        self._remove([] if is_wanted() else [file])
+            except (OSError, TILoaderError) as error:
+                return not isinstance(error, UnavailableError)
+            return True
+
+        if len(data) <= self.max_bytes and not write(_LOCK_SECONDS):
+            background.start(lambda: write(_BACKGROUND_LOCK_SECONDS))
+
+    def _write(self, file: str, data: bytes) -> None:
+        self.files.mkdir(exist_ok=True)
+        self._note_use()
+        with open(os.open(self.folder / "size", os.O_RDWR | os.O_CREAT, 0o666), "r+b") as size:
+            known = size.read(21)
+            total = int(known) if len(known) == 20 and known.isdigit() else self.max_bytes
+            if total + len(data) > self.max_bytes:
+                total = self._evict((self.max_bytes - len(data)) * 4 // 5)
+            # The running total is raised first, so a crash can only make it too high.
+            size.seek(0)
+            size.write(b"%020d" % (total + len(data)))
+            size.truncate()
+        write_file(self.files / file, data, durable=False, partial=self.files / _PARTIAL)
 
     def _evict(self, target: int) -> int:
-        files = sorted(((entry.stat(), entry.path) for entry in os.scandir(self.files)), key=lambda f: f[0].st_mtime_ns)
-        total = sum(status.st_size for status, _ in files)
-        for status, path in files:
+        files = []
+        for entry in os.scandir(self.files):
+            with suppress(FileNotFoundError):
+                files.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.name))
+        total = sum(size for _, size, _ in files)
+        for _, size, file in sorted(files):
             if total <= target:
                 break
-            os.unlink(path)
-            total -= status.st_size
+            (self.files / file).unlink(missing_ok=True)
+            total -= size
         return total
 
     def _listed(self) -> list[str]:
@@ -145,6 +164,9 @@ class DiskCache:
             return rest != _RECORD and (rest not in wanted[stem] if stem in wanted else stem not in with_record)
 
         self._remove(list(filter(goes, files)))
+        if _PARTIAL in files:  # Its writer was killed, unless the lock is held.
+            with suppress(TILoaderError), locked(self.folder / "lock", 0):
+                self._remove([_PARTIAL])
 
     def erase_for_others(self, kept: Mapping[Address, tuple[bytes, Collection[str]]]) -> None:
         """After a purge, leave other callers only this record and these digests of each name."""
@@ -165,10 +187,10 @@ class DiskCache:
         self._remove([f"{self._stem(address)}.{_RECORD}"])
 
     def _remove(self, files: list[str]) -> None:
-        if files and self.files.exists():
-            with suppress(OSError, TILoaderError), locked(self.folder / "lock", _LOCK_SECONDS):
-                for file in files:
-                    (self.files / file).unlink(missing_ok=True)
+        """It takes no lock, so nothing can hold up an erasure. The running total only becomes too high."""
+        for file in files:
+            with suppress(OSError):
+                os.unlink(self.files / file)
 
     def next_addresses(self, count: int) -> list[Address]:
         """Some of the names that have a record here. Call after call, each gets its turn."""

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 
 from ti_loader.errors import TILoaderError, UnavailableError
 from ti_loader.registry import layout
@@ -24,10 +23,11 @@ class Outage:
         ended: When the last outage ended. A request from before that may still hang, and is not worth waiting for.
     """
 
-    def __init__(self, refresh_seconds: float, timeout_seconds: float) -> None:
+    def __init__(self, root: Store, refresh_seconds: float, timeout_seconds: float) -> None:
+        self._root = root
         self._probing, self._timeout = Chore(min(1, max(0.25, refresh_seconds / 2))), timeout_seconds
         self._answered = self.ended = -math.inf
-        self._probed: dict[int, Store] = {}  # By process, because a forked child has no thread that probes.
+        self._probed: dict[int, bool] = {}  # By process, because a forked child has no thread that probes.
         self._probes = threading.Semaphore(MAX_PROBES)
 
     @property
@@ -51,21 +51,27 @@ class Outage:
         if self._probed.pop(os.getpid(), None):
             self.ended = self._answered
 
-    def suspect(self, store: Store, asked: float) -> None:
+    def suspect(self, asked: float) -> None:
         """A request that began at `asked` has had no answer."""
         if self._answered < asked and not self.is_on:
-            self._probed[os.getpid()] = store
-            self._probing.start(self._probe)
+            self._probed[os.getpid()] = True
+            self._probing.start(self._start_probe)
 
-    def _probe(self) -> None:
+    def probe(self) -> bool:
+        """Whether the store answers at all. The root is asked, since one name or namespace may fail alone."""
+        asked = time.monotonic()
+        with suppress(TILoaderError), self.asking():
+            self._root.get(layout.MARK)
+        return self._answered >= asked
+
+    def _start_probe(self) -> None:
         """Ask again without waiting, since the last probe may hang long after the store is back."""
-        store = self._probed.get(os.getpid())
-        if store and self._probes.acquire(blocking=False):
-            Flight(partial(self._ask, store), self._timeout, no_answer(store.location, self._timeout))
 
-    def _ask(self, store: Store) -> None:
-        try:
-            with suppress(TILoaderError), self.asking():
-                store.get(layout.MARK)
-        finally:
-            self._probes.release()
+        def probe_and_leave() -> None:
+            try:
+                self.probe()
+            finally:
+                self._probes.release()
+
+        if self.is_on and self._probes.acquire(blocking=False):
+            Flight(probe_and_leave, self._timeout, no_answer(self._root.location, self._timeout))

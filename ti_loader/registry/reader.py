@@ -123,15 +123,16 @@ class Reader:
 
     def _load(self, record: Record, version: Version) -> bytes:
         cache, address, key = self.records.cache, record.address, memory.key_of(version)
+        is_wanted = partial(self.records.may_keep, address, version.digest)
         data = self._blobs.get(key) or (cache.blob(address, version.digest) if cache else None)
         if data is None:
             with self.records.outage.asking():
                 data = stored_blob(self.records.store(address.namespace), record, version.version)
             if cache:
-                cache.put_blob(address, version.digest, data)
+                cache.put_blob(address, version.digest, data, is_wanted)
         self._blobs.put(key, data)
-        if (newest := self.records.known(address)) and newest.purges != record.purges:
-            self.records.scrub([address])  # A purge came during the download.
+        if not is_wanted():  # A purge came during the download.
+            self._blobs.discard(key)
         return data
 
 

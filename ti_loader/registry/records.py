@@ -48,14 +48,22 @@ class Seen:
     is_saved: bool = False
     is_outdated: bool = False
 
+    @property
+    def data(self) -> bytes:
+        return self.stored.data if self.stored else b""
+
+    def digests(self) -> set[str]:
+        return self.record.digests() if self.record else set()
+
 
 class Records:
     def __init__(self, root: Store, cache: DiskCache | None, refresh_seconds: float, timeout_seconds: float) -> None:
         self.root, self.cache, self.memory = root, cache, Memory()
         self.refresh_seconds, self.timeout_seconds = refresh_seconds, timeout_seconds
-        self.outage = Outage(refresh_seconds, timeout_seconds)
+        self.outage = Outage(root, refresh_seconds, timeout_seconds)
         self._seen: Recent[Seen] = Recent(MAX_RECORDS)
         self._flights: Flights[Seen] = Flights(timeout_seconds)
+        self._failed: dict[Address, float] = {}  # When `_tidy` last asked in vain for each name in memory.
         self._tidying = Chore(max(refresh_seconds, MIN_ROUND_SECONDS))
         with _lock:
             _all.add(self)
@@ -93,7 +101,7 @@ class Records:
         except UnavailableError:
             if not spare:
                 raise
-            self.outage.suspect(self.store(address.namespace), flight.started)
+            self.outage.suspect(flight.started)
             return spare
 
     def _fresh(self, address: Address, since: float) -> Seen | None:
@@ -139,6 +147,8 @@ class Records:
             self.scrub([address])
             if seen.record and seen.record.purges != old.record.purges:
                 self._erase_for_others({address: seen})
+        elif old and stored is not known:
+            self._correct_disk(address, seen)
         return seen
 
     def _remember(self, address: Address, seen: Seen) -> None:
@@ -148,14 +158,31 @@ class Records:
     def save(self, address: Address, seen: Seen) -> None:
         """Keep an answer on disk, for a process that starts during an outage."""
         seen.is_saved = True
+        self._put(address, seen)
+
+    def _put(self, address: Address, seen: Seen) -> None:
+        def is_newest() -> bool:
+            return (self._seen.get(address) or seen).data == seen.data
+
         if self.cache:
-            self.cache.put_record(address, seen.stored or Stored(b""))
-            if seen.record and (newest := self.known(address)) and newest.purges > seen.record.purges:
-                self.scrub([address])  # The purge came in between.
+            self.cache.put_record(address, seen.stored or Stored(b""), is_newest)
+
+    def _correct_disk(self, address: Address, seen: Seen) -> None:
+        """Replace an earlier answer on disk, so that an outage cannot bring it back."""
+        if self.cache and self._differs(address, seen):
+            self.cache.drop_record(address)  # The write below may fail, as on a full disk.
+            if seen.digests():
+                self._put(address, seen)
+
+    def may_keep(self, address: Address, digest: str) -> bool:
+        """False once a purge of that file has been seen."""
+        seen = self._seen.get(address)
+        return seen is None or digest in seen.digests()
 
     def wrote(self, stored: Stored, record: Record) -> None:
         """The next change can start from this record without reading it."""
-        self._remember(record.address, Seen(stored, record, time.monotonic(), is_outdated=True))
+        self._remember(record.address, seen := Seen(stored, record, time.monotonic(), is_outdated=True))
+        self._correct_disk(record.address, seen)
 
     def expire(self, address: Address) -> None:
         """Make the next use of a name ask the store, and not trust a request that is already under way."""
@@ -173,13 +200,7 @@ class Records:
 
     def _erase_for_others(self, found: Mapping[Address, Seen]) -> None:
         if self.cache:
-            self.cache.erase_for_others(
-                {
-                    address: (own.stored.data, own.record.digests())
-                    for address, own in found.items()
-                    if own.stored and own.record
-                }
-            )
+            self.cache.erase_for_others({at: (own.data, own.digests()) for at, own in found.items() if own.record})
 
     @property
     def _place(self) -> tuple[str | None, str]:
@@ -196,21 +217,18 @@ class Records:
     def scrub(self, addresses: Iterable[Address]) -> None:
         """Make memory and disk hold nothing of these names but what their newest records have."""
         found = {address: seen for address in addresses if (seen := self._seen.get(address))}
-        digests = {address: seen.record.digests() if seen.record else set() for address, seen in found.items()}
+        digests = {address: seen.digests() for address, seen in found.items()}
         self.memory.keep_only(digests)
         if not self.cache:
             return
         for address, seen in found.items():
-            if self._differs(address, seen):
-                self.cache.drop_record(address)  # The write below may fail, as on a full disk.
-                if seen.stored and digests[address]:
-                    self.cache.put_record(address, seen.stored)
+            self._correct_disk(address, seen)
         self.cache.keep_only(digests)
 
     def _differs(self, address: Address, seen: Seen) -> bool:
         """Whether the disk has another answer for this name."""
         saved = self.cache.record(address, touch=False) if self.cache else None
-        return saved is not None and saved.data != (seen.stored.data if seen.stored else b"")
+        return saved is not None and saved.data != seen.data
 
     def _tidy(self) -> None:
         """Ask for names that nobody uses any more, so that a purge reaches an idle worker too."""
@@ -219,17 +237,19 @@ class Records:
         for address, own in seen.items():
             if own.record and own.asked < since and address not in held:
                 self._seen.discard(address)
-        due = sorted(held, key=lambda address: seen[address].asked if address in seen else -math.inf)[:ROUND]
+        self._failed = {address: when for address, when in self._failed.items() if address in held}
+        asked = {address: seen[address].asked if address in seen else -math.inf for address in held}
+        due = sorted(held, key=lambda address: max(asked[address], self._failed.get(address, -math.inf)))[:ROUND]
         checked, refused = [], []
         for address in dict.fromkeys(due + (self.cache.next_addresses(ROUND) if self.cache else [])):
-            if self.outage.is_on:
-                break
             try:
                 if address not in seen or seen[address].asked <= since or self._differs(address, seen[address]):
                     self.current(address)
                 checked.append(address)
             except UnavailableError:
-                break
+                self._failed[address] = time.monotonic()
+                if not self.outage.probe():  # Otherwise only this name fails, and must not shield the others.
+                    break
             except AccessError:  # It cannot be served, and no purge of it would ever be seen.
                 self._remember(address, Seen(None, None, time.monotonic(), is_outdated=True))
                 checked.append(address)

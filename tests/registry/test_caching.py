@@ -3,7 +3,6 @@
 import gc
 import threading
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -65,8 +64,9 @@ def test_a_new_process_rides_out_an_outage_from_the_disk_cache(s3):
     first.get("a@prod")
     s3.proxy.fault = lambda _: Reply(0)
     second = Registry(s3.uri, refresh_seconds=0)
-    with warnings.catch_warnings(action="error"):
-        assert_same(rows(second, "a@1"), A)
+    with pytest.warns(UserWarning, match="cannot be reached.*may have been deleted or purged") as caught:
+        assert_same([rows(second, "a@1") for _ in range(20)], [A] * 20)
+    assert len(caught) == 1
     with pytest.warns(UserWarning, match="a@prod keeps its last known value, version 1"):
         assert_same(rows(second, "a@prod"), A)
     with pytest.raises(ConnectionError, match="Cannot reach S3"):
@@ -174,3 +174,17 @@ def test_a_held_lock_on_the_disk_cache_delays_no_read_and_no_purge(s3, tmp_path)
     eventually(lambda: raw(2 * B) in bytes_in(tmp_path))  # The writes that had to wait are made up for.
     time.sleep(0.1)
     assert raw(B) not in bytes_in(tmp_path)
+
+
+@pytest.mark.parametrize(("damage", "message"), [(b"rot", "a@1 is corrupted"), (None, "does not exist")])
+def test_a_damaged_file_is_not_downloaded_for_every_call(damage, message, s3):
+    (registry := Registry(s3.uri)).publish(A, "a")
+    key = f"blobs/a.d/0-{registry.resolve('a').digest}"
+    s3.put(key, damage) if damage else s3.client.delete_object(Bucket=s3.name, Key=key)
+    s3.proxy.requests.clear()
+    for _ in range(5):
+        with pytest.raises(TILoaderError, match=message):
+            registry.get("a")
+    assert sum("/blobs/" in path for _, path in s3.proxy.requests) == 1
+    assert registry.publish(A, "a") == 1
+    assert_same(rows(registry, "a"), A)

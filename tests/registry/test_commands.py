@@ -1,11 +1,14 @@
 import io
 import json
+import os
 import subprocess
 import sys
+import time
 
 import pytest
 
 from tests.formats.samples import A, B
+from tests.registry.helpers import bytes_in, elsewhere, raw
 from tests.support.files import a1111, write
 from ti_loader import Registry
 from ti_loader.cli import main
@@ -96,3 +99,13 @@ def test_the_new_commands_do_not_import_torch(tmp_path):
     """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path)
     assert result.stdout.endswith("set()\n")
+
+
+def test_a_command_waits_for_a_slow_store_instead_of_using_its_cache(run, s3, tmp_path):
+    run(f"publish Toy.pt --registry {s3.uri}")
+    run(f"pull toy@1 first --registry {s3.uri}")
+    elsewhere(lambda: Registry(s3.uri, cache_dir=tmp_path / "elsewhere").purge("toy"))
+    s3.proxy.fault = lambda request: time.sleep(1.3 * ("/names/" in request.path and len(s3.proxy.requests) == 1))
+    s3.proxy.requests.clear()
+    assert "toy@1 was purged" in run(f"pull toy@1 second --registry {s3.uri}", 1)
+    assert raw(A) not in bytes_in(os.environ["XDG_CACHE_HOME"])

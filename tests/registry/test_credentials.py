@@ -1,5 +1,6 @@
 """What was cached with some credentials is never served to others, and a purge still reaches it."""
 
+import copy
 import os
 import time
 
@@ -107,3 +108,8 @@ def test_what_credentials_may_no_longer_read_leaves_the_disk(s3, tmp_path):
     worker.get("a")
     s3.proxy.fault = lambda _: s3_error(403, "AccessDenied")
     eventually(lambda: not traces(bytes_in(tmp_path)), 5)
+
+
+def test_a_registry_with_secret_keys_can_be_copied(s3):
+    (registry := Registry(s3.uri, boto3_session=keys_of("t0"))).publish(A, "a")
+    assert_same([rows(copy.copy(own), "a") for own in (registry, registry.namespace("acme"))], [A, A])

@@ -14,12 +14,12 @@ from filelock import FileLock
 from tests.formats.samples import A, B
 from tests.registry.helpers import elsewhere, eventually, rows, together
 from tests.support.models import vectors
-from tests.support.oracle import assert_same, encode
+from tests.support.oracle import assert_reads, assert_same, encode
 from tests.support.servers import Reply, Server
 from ti_loader import Registry
 from ti_loader.errors import NotFoundError, UnavailableError
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*keeps its last known value")
+pytestmark = pytest.mark.filterwarnings("ignore:.*cannot be reached")
 
 
 @pytest.fixture
@@ -89,6 +89,29 @@ def test_one_deadline_covers_all_the_requests_of_a_get(minio):
     minio.proxy.fault = lambda _: time.sleep(0.8)
     with pytest.raises(UnavailableError, match="within 2 s"):
         Registry(minio.uri, timeout_seconds=2).namespace("acme").get("shared")
+
+
+def test_a_texts_references_are_fetched_together_under_one_deadline(minio, pipe):
+    every = {f"e{i}": vectors(1, seed=i) for i in range(6)}
+    Registry(minio.uri).publish(every)
+    prompt, barrier = " ".join(f"<{name}>" for name in every), threading.Barrier(6, timeout=5)
+    pipe.use_textual_inversion_registry(Registry(minio.uri, cache_bytes=0))
+    minio.proxy.fault = lambda _: barrier.wait() and None
+    assert_reads(pipe, prompt, *every.values())
+    minio.proxy.fault = lambda _: time.sleep(0.7)  # Each reference needs two requests.
+    for text in (prompt, "<e0>"):
+        pipe.use_textual_inversion_registry(Registry(minio.uri, cache_bytes=0, timeout_seconds=1))
+        with taking(1, 3), pytest.raises(UnavailableError, match="within 1 s"):
+            encode(pipe, text)
+
+
+def test_the_disk_cache_still_serves_after_a_whole_deadline_of_waiting(minio, hang, pipe):
+    Registry(minio.uri).publish({"a": A, "b": B})
+    list(map(Registry(minio.uri).namespace("acme").get, "ab"))
+    minio.proxy.fault = hang
+    pipe.use_textual_inversion_registry(Registry(minio.uri, timeout_seconds=1.5, patience_seconds=9).namespace("acme"))
+    with taking(1.5, 5):
+        assert_reads(pipe, "<a> <b@1>", A, B)
 
 
 ACTIONS = {

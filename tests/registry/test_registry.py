@@ -138,7 +138,9 @@ def test_a_name_that_is_too_long_once_encoded_is_told_so(tmp_path):
         Registry(tmp_path).publish(A, "猫" * 23)
 
 
-@pytest.mark.parametrize("option", [{"timeout_seconds": 0}, {"timeout_seconds": None}, {"refresh_seconds": -1}])
+@pytest.mark.parametrize(
+    "option", [{"timeout_seconds": 0}, {"timeout_seconds": None}, {"refresh_seconds": -1}, {"patience_seconds": "1"}]
+)
 def test_a_bad_time_is_refused(option, tmp_path):
     with pytest.raises(ValueError, match=f"{next(iter(option))} is"):
         Registry(tmp_path, **option)

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import argparse
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -42,9 +43,13 @@ def add_registry(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--anonymous", action="store_true", help="read a public bucket with no credentials")
 
 
-def open_registry(arguments: Any, **options: Any) -> "Registry":
+def open_registry(arguments: Any, *, refresh_seconds: float | None = None) -> "Registry":
+    """Only a server gives `refresh_seconds`. Any other command would end before a late answer came, so it waits."""
     from ti_loader.registry import Registry
 
+    options: dict[str, Any] = {"patience_seconds": math.inf}
+    if refresh_seconds is not None:
+        options = {"refresh_seconds": refresh_seconds}
     if arguments.anonymous:
         from ti_loader.storage.s3 import anonymous_session
 

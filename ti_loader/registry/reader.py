@@ -1,6 +1,8 @@
 """From a reference to a version and its file, with as few requests as possible, and through an outage."""
 
+import copy
 import hashlib
+import math
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,13 +16,15 @@ from ti_loader.registry.hints import Hints
 from ti_loader.registry.layout import Address
 from ti_loader.registry.names import Reference
 from ti_loader.registry.record import Record
-from ti_loader.registry.records import MAX_RECORDS, PATIENCE, Records, Seen
+from ti_loader.registry.records import MAX_RECORDS, Records, Seen
 from ti_loader.registry.values import Version
 from ti_loader.storage.base import MissingOrForbiddenError, Store
 from ti_loader.threads.deadlines import Flights
 from ti_loader.threads.recent import Recent
 
 MAX_BLOBS = 256
+MOMENT = 1  # Seconds for which the download of a version that was just resolved does not ask for its record again.
+WARNING_SECONDS = 60  # The least time between two warnings about numbered versions.
 T = TypeVar("T")
 
 
@@ -32,6 +36,7 @@ class Reader:
         self._blobs: Recent[bytes] = Recent(MAX_BLOBS)
         self._downloads: Flights[bytes] = Flights(records.timeout_seconds)
         self._misses: Recent[float] = Recent(MAX_RECORDS)  # When each reference was first found to lead nowhere.
+        self._warned = -math.inf
         records.memory.watch(self._blobs)
 
     def resolve(self, namespace: str | None, reference: Reference, until: float) -> Version:
@@ -46,6 +51,18 @@ class Reader:
             return self._resolve(namespace, reference, since, until, ride_out=False)
         except _Unknown:
             raise self.unknown(Address(namespace, reference.name), _reach(namespace)) from None
+
+    def at_hand(self, namespace: str | None, reference: Reference) -> Version | None:
+        """What `resolve` would give, if it needs no request and no disk for that."""
+        since = time.monotonic() - self.records.refresh_seconds
+        for own in _reach(namespace):
+            if not (seen := self.records.fresh(Address(own, reference.name), since)) or not seen.is_saved:
+                break
+            if seen.record and (own is None or _answers_for(seen.record, reference.selector)):
+                with suppress(NotFoundError):
+                    return seen.record.select(reference.selector)
+                break
+        return None
 
     def _resolve(
         self, namespace: str | None, reference: Reference, since: float, until: float, *, ride_out: bool
@@ -72,11 +89,25 @@ class Reader:
             if not seen.is_saved:
                 self.records.save(address, seen)
                 self.hints.add(version.namespace, version.name)
-        if is_old and not isinstance(selector, int):
+        if is_old:
+            self._warn(version, selector)
+
+    def _warn(self, version: Version, selector: int | str) -> None:
+        """A server may serve any number of versions in an outage, so those share one warning."""
+        if isinstance(selector, int):
+            if time.monotonic() > self._warned + WARNING_SECONDS:
+                self._warned = time.monotonic()
+                warnings.warn(
+                    f"{self.records.root.location} cannot be reached, so versions come from the cache. They may have "
+                    "been deleted or purged since.",
+                    stacklevel=5,
+                )
+        else:
+            self._warned = time.monotonic()
             warnings.warn(
                 f"{version.location} cannot be reached, so {version.name}@{selector} keeps its last known value, "
                 f"version {version.version}.",
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def unknown(self, address: Address, reach: Sequence[str | None], *, may_list: bool = False) -> NotFoundError:
@@ -97,41 +128,49 @@ class Reader:
     def download(self, version: Version, until: float) -> bytes:
         """A version's file, unless it has been purged."""
         key, now = memory.key_of(version), time.monotonic()
-        try:  # A version that was resolved a moment ago is not asked for again.
-            record = self._holder(version, now - max(self.records.refresh_seconds, PATIENCE), until, ride_out=True)
-        except NotFoundError:
-            record = self._holder(version, now, until, ride_out=False)
-        if (data := self._blobs.get(key)) is not None:
-            return data
-        late = self.records.late(version.namespace)
         try:
-            return self._downloads.join(key, partial(self._load, record, version), late).result(until)
-        except (NotFoundError, MissingOrForbiddenError):
-            self._holder(version, time.monotonic(), until, ride_out=False)  # It raises if a purge is the cause.
+            seen, record = self._holder(version, now - max(self.records.refresh_seconds, MOMENT), until, ride_out=True)
+        except NotFoundError:
+            seen, record = self._holder(version, now, until, ride_out=False)
+        if data := self._blobs.get(key) or self._from_disk(key):  # The disk serves even if the deadline has passed.
+            return data
+        if error := seen.damage.get(version.version):
+            raise copy.copy(error)
+        late = self.records.late(version.namespace)
+        try:  # A download that hangs ends with its first caller's deadline, so that the next call makes a new one.
+            return self._downloads.join(key, partial(self._from_store, record, key), late, until=until).result(until)
+        except (NotFoundError, MissingOrForbiddenError, CorruptedError) as error:
+            if not isinstance(error, CorruptedError):
+                seen, _ = self._holder(version, time.monotonic(), until, ride_out=False)  # It raises after a purge.
+            seen.damage[version.version] = copy.copy(error)  # The traceback would keep the file's bytes.
             raise
 
-    def _holder(self, version: Version, since: float, until: float, *, ride_out: bool) -> Record:
+    def _holder(self, version: Version, since: float, until: float, *, ride_out: bool) -> tuple[Seen, Record]:
         address = Address(version.namespace, version.name)
         seen = self.records.recent(address, since, until, ride_out=ride_out)
         if not seen.record or seen.record.version(version.version).digest != version.digest:
             raise NotFoundError(
                 f"{version.reference} is no longer in the registry with these vectors. Resolve it again."
             )
-        if not seen.is_saved:
-            self.records.save(address, seen)
-        return seen.record
+        self._served(version, {address: seen}, version.version, since)
+        return seen, seen.record
 
-    def _load(self, record: Record, version: Version) -> bytes:
-        cache, address, key = self.records.cache, record.address, memory.key_of(version)
-        is_wanted = partial(self.records.may_keep, address, version.digest)
-        data = self._blobs.get(key) or (cache.blob(address, version.digest) if cache else None)
-        if data is None:
-            with self.records.outage.asking():
-                data = stored_blob(self.records.store(address.namespace), record, version.version)
-            if cache:
-                cache.put_blob(address, version.digest, data, is_wanted)
+    def _from_disk(self, key: memory.Key) -> bytes | None:
+        data = self.records.cache.blob(key.address, key.digest) if self.records.cache else None
+        return data and self._remembered(key, data)
+
+    def _from_store(self, record: Record, key: memory.Key) -> bytes:
+        if data := self._blobs.get(key):  # Another download has just ended.
+            return data
+        with self.records.outage.asking():
+            data = stored_blob(self.records.store(key.address.namespace), record, key.version)
+        if cache := self.records.cache:
+            cache.put_blob(key.address, key.digest, data, partial(self.records.may_keep, key.address, key.digest))
+        return self._remembered(key, data)
+
+    def _remembered(self, key: memory.Key, data: bytes) -> bytes:
         self._blobs.put(key, data)
-        if not is_wanted():  # A purge came during the download.
+        if not self.records.may_keep(key.address, key.digest):  # A purge came while it was being read.
             self._blobs.discard(key)
         return data
 

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from weakref import WeakSet
 
@@ -22,7 +22,6 @@ from ti_loader.threads.locks import fork_safe_lock
 from ti_loader.threads.recent import Recent
 
 MAX_RECORDS = 65536
-PATIENCE = 1  # Seconds that a caller who has a cached answer waits for a newer one.
 ROUND = 128  # The idle names in memory, and those on disk, that one round of `_tidy` asks for.
 MIN_ROUND_SECONDS = 3
 _all: WeakSet["Records"] = WeakSet()
@@ -39,6 +38,7 @@ class Seen:
         refusal: Why it is not known whether there is such a name.
         is_saved: Whether it has served a reference, and so is on disk as well.
         is_outdated: Whether this process has changed the name since, or tried to.
+        damage: The error of each version whose file is corrupted or missing. It is tried again with the next answer.
     """
 
     stored: Stored | None
@@ -47,6 +47,7 @@ class Seen:
     refusal: str | None = None
     is_saved: bool = False
     is_outdated: bool = False
+    damage: dict[int, TILoaderError] = field(default_factory=dict)
 
     @property
     def data(self) -> bytes:
@@ -57,9 +58,17 @@ class Seen:
 
 
 class Records:
-    def __init__(self, root: Store, cache: DiskCache | None, refresh_seconds: float, timeout_seconds: float) -> None:
+    def __init__(
+        self,
+        root: Store,
+        cache: DiskCache | None,
+        refresh_seconds: float,
+        timeout_seconds: float,
+        patience_seconds: float,
+    ) -> None:
         self.root, self.cache, self.memory = root, cache, Memory()
         self.refresh_seconds, self.timeout_seconds = refresh_seconds, timeout_seconds
+        self.patience_seconds = patience_seconds
         self.outage = Outage(root, refresh_seconds, timeout_seconds)
         self._seen: Recent[Seen] = Recent(MAX_RECORDS)
         self._flights: Flights[Seen] = Flights(timeout_seconds)
@@ -84,7 +93,7 @@ class Records:
     def recent(self, address: Address, since: float, until: float, *, ride_out: bool) -> Seen:
         """What the store said after `since`. With `ride_out`, an older answer serves if no new one comes in time."""
         self._tidying.start(self._tidy)  # A forked child may find all that it needs in memory.
-        if fresh := self._fresh(address, since):
+        if fresh := self.fresh(address, since):
             return fresh
         old = self._seen.get(address) or self._saved(address, touch=True)
         spare = old if ride_out and old and (old.record or old.is_saved) else None
@@ -92,19 +101,20 @@ class Records:
             return spare
         flight = self._flights.join(
             address,
-            lambda: self._fresh(address, since) or self._fetch(address),  # Another flight may have just ended.
+            lambda: self.fresh(address, since) or self._fetch(address),  # Another flight may have just ended.
             self.late(address.namespace),
             max(since, self.outage.ended, old.asked if old else -math.inf),
         )
         try:
-            return flight.result(min(until, flight.started + PATIENCE) if spare else until)
+            return flight.result(min(until, flight.started + self.patience_seconds) if spare else until)
         except UnavailableError:
             if not spare:
                 raise
             self.outage.suspect(flight.started)
             return spare
 
-    def _fresh(self, address: Address, since: float) -> Seen | None:
+    def fresh(self, address: Address, since: float) -> Seen | None:
+        """What the store said after `since`, if that is in memory."""
         seen = self._seen.get(address)
         return seen if seen and seen.asked > since and not seen.is_outdated else None
 

@@ -1,6 +1,6 @@
 """Registry references in prompts: `<name>`, `<name@3>` and `<name@prod>`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,11 +10,14 @@ from ti_loader.prompts.entries import entries_for
 from ti_loader.prompts.lexicon import Entry, Use
 from ti_loader.prompts.recipes import Socket
 from ti_loader.registry import Registry, Version, memory
-from ti_loader.registry.names import find_references, trigger_for
+from ti_loader.registry.names import find_references, parse, trigger_for
 from ti_loader.registry.reader import Reader, with_version
+from ti_loader.registry.registry import with_one_deadline
+from ti_loader.threads.parallel import each
 from ti_loader.threads.recent import Recent
 
 MAX_LOADED = 256
+Loaded = tuple[Version, list[Entry]]  # With an entry for each socket.
 
 
 def unclaimed(text: str, uses: Sequence[Use]) -> Iterator[tuple[int, int, str]]:
@@ -52,22 +55,44 @@ class References:
 
         `versions` notes what each reference stood for. Texts and encoders that share it get the same versions.
         """
-        found = []
-        for start, end, reference in unclaimed(text, uses):
-            if reference in versions:
-                entries = self._entries(versions[reference])
-            else:
-                versions[reference], entries = with_version(partial(self.registry.resolve, reference), self._entries)
+        if not (places := list(unclaimed(text, uses))):
+            return uses
+        found, loaded = [], self._together([reference for _, _, reference in places], versions)
+        for start, end, reference in places:
+            versions[reference], entries = loaded[reference]
             entry = entries[socket]
             found.append(Use(start, end, text[start:end], entry, entry.rows))
-        return triggers.longest(uses + found, len(text)) if uses and found else uses or found
+        return triggers.longest(uses + found, len(text)) if uses else found
 
-    def _entries(self, version: Version) -> list[Entry]:
+    def _together(self, references: list[str], versions: Mapping[str, Version]) -> dict[str, Loaded]:
+        """What is not in memory is fetched at the same time, under one deadline."""
+        loaded, missing = {}, []
+        for reference in dict.fromkeys(references):
+            version = versions.get(reference) or self._at_hand(reference)
+            if version and (entries := self._loaded.get(memory.key_of(version))):
+                loaded[reference] = version, entries
+            else:
+                missing.append(reference)
+        if missing:
+            load = partial(self._load, with_one_deadline(self.registry), versions)
+            loaded.update(zip(missing, each(load, missing) if self._reader else map(load, missing), strict=True))
+        return loaded
+
+    def _at_hand(self, reference: str) -> Version | None:
+        reader = self._reader
+        return reader.at_hand(self.registry._namespace, parse(reference)) if reader else None  # noqa: SLF001
+
+    def _load(self, registry: Registry, versions: Mapping[str, Version], reference: str) -> Loaded:
+        if version := versions.get(reference):
+            return version, self._entries(registry, version)
+        return with_version(partial(registry.resolve, reference), partial(self._entries, registry))
+
+    def _entries(self, registry: Registry, version: Version) -> list[Entry]:
         key = memory.key_of(version)
         if loaded := self._loaded.get(key):
             return loaded
         # No lock is held here: the registry shares one download, and its failure, between concurrent callers.
-        embedding = replace(self.registry.fetch(version), trigger=f"<{version.reference}>", alias=None, more_aliases=())
+        embedding = replace(registry.fetch(version), trigger=f"<{version.reference}>", alias=None, more_aliases=())
         entries = entries_for(embedding, self.sockets)
         for entry in entries:
             entry.spelling = trigger_for(version.name)

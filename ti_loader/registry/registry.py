@@ -1,9 +1,9 @@
 """The registry's public methods."""
 
+import copy
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ import platformdirs
 from ti_loader.errors import BadValueError, NotFoundError
 from ti_loader.registry import names, purging, surveys, syncing
 from ti_loader.registry.cache import DiskCache
+from ti_loader.registry.files import embedding_of
 from ti_loader.registry.layout import Address
 from ti_loader.registry.reader import Reader, with_version
 from ti_loader.registry.record import Record, Stamp, checked_note
@@ -27,20 +28,6 @@ if TYPE_CHECKING:
     from ti_loader.sources import Reading, Sources
 
 
-@dataclass(frozen=True)
-class _File:
-    location: str
-    data: bytes
-    name: str = ""
-
-    @property
-    def size(self) -> int:
-        return len(self.data)
-
-    def read(self, start: int, end: int) -> bytes:
-        return self.data[start:end]
-
-
 class Registry:
     """Embeddings by name and version, shared through S3 or a folder. Threads can share one.
 
@@ -51,6 +38,8 @@ class Registry:
         refresh_seconds: How long a name's record, or its absence, is used before the store is asked again. A new
             version, a moved alias, a deletion or a purge is seen within this time.
         timeout_seconds: How long a read, or one request of a change, may take before it raises `UnavailableError`.
+        patience_seconds: How much of that time a caller who has a cached answer waits for a newer one. A program that
+            reads once and ends should pass `math.inf`, as the commands do.
         cache_dir: Where what comes from S3 is kept. By default, in the user's cache directory.
         cache_bytes: The most that folder holds.
 
@@ -64,6 +53,7 @@ class Registry:
 
     _root: "Registry | None" = None  # Only a namespace has these two.
     _namespace: str | None = None
+    _started: float | None = None  # Only a copy whose reads share one deadline has this, the time of its start.
 
     def __init__(
         self,
@@ -72,6 +62,7 @@ class Registry:
         boto3_session: "Session | None" = None,
         refresh_seconds: float = 30,
         timeout_seconds: float = 10,
+        patience_seconds: float = 1,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int = 1 << 30,
     ) -> None:
@@ -79,17 +70,19 @@ class Registry:
             location = os.environ.get("TI_LOADER_REGISTRY") or platformdirs.user_data_path("ti_loader") / "registry"
         if not isinstance(location, str | os.PathLike):
             raise BadValueError(f"A {type(location).__name__} is no location. Give a folder or s3://bucket/prefix.")
-        if not isinstance(refresh_seconds, int | float) or not refresh_seconds >= 0:
-            raise BadValueError(f"refresh_seconds is {refresh_seconds!r}. Pass 0 or more.")
+        times = {"refresh_seconds": refresh_seconds, "patience_seconds": patience_seconds}
+        for option, seconds in times.items():
+            if not isinstance(seconds, int | float) or not seconds >= 0:
+                raise BadValueError(f"{option} is {seconds!r}. Pass 0 or more.")
         if not isinstance(timeout_seconds, int | float) or not 0 < timeout_seconds <= 86400:
             raise BadValueError(f"timeout_seconds is {timeout_seconds!r}. Pass more than 0, and at most a day.")
         store = open_store(os.fspath(location), boto3_session, timeout_seconds)
         folder = Path(cache_dir or platformdirs.user_cache_path("ti_loader") / "registry")
         cache = DiskCache(folder, cache_bytes, store.identity, store.caller) if store.identity else None
         self.location, self._session = store.location, boto3_session
-        self._options: dict[str, Any] = {"refresh_seconds": refresh_seconds, "timeout_seconds": timeout_seconds}
+        self._options: dict[str, Any] = {**times, "timeout_seconds": timeout_seconds}
         self._options |= {"cache_dir": cache_dir, "cache_bytes": cache_bytes}
-        self._records = Records(store, cache, refresh_seconds, timeout_seconds)
+        self._records = Records(store, cache, refresh_seconds, timeout_seconds, patience_seconds)
         self._reader, self._writer = Reader(self._records), Writer(self._records)
 
     def namespace(self, name: str) -> "Registry":
@@ -106,13 +99,19 @@ class Registry:
         """
         if self._root:
             raise BadValueError(f"{self!r} is a namespace, and has none of its own. Call `namespace` on the root.")
-        own = object.__new__(type(self))
-        vars(own).update(vars(self), _root=self, _namespace=names.checked_namespace(name))
+        own = copy.copy(self)
+        vars(own).update(_root=self, _namespace=names.checked_namespace(name))
         own.location = self._records.store(name).location
         return own
 
     def __repr__(self) -> str:
         return f"{self._root!r}.namespace({self._namespace!r})" if self._root else f"Registry({self.location!r})"
+
+    def __copy__(self) -> "Registry":
+        """It shares the session and the caches. By default a copy would be made as a pickle is."""
+        own = object.__new__(type(self))
+        vars(own).update(vars(self))
+        return own
 
     def __deepcopy__(self, memo: object) -> "Registry":
         """A registry is a handle on a store, so a copy of a pipeline shares it."""
@@ -178,7 +177,7 @@ class Registry:
         return reading, report
 
     def _deadline(self) -> float:
-        return time.monotonic() + self._records.timeout_seconds
+        return (self._started or time.monotonic()) + self._records.timeout_seconds
 
     def resolve(self, reference: str) -> Version:
         """The version that `name`, `name@3` or `name@prod` stands for. Raises `NotFoundError` if there is none."""
@@ -192,7 +191,7 @@ class Registry:
 
     def fetch(self, version: Version) -> "Embedding":
         """A version's embedding. Its trigger is `<name>`, and its source's own triggers fire beside that."""
-        return _embedding(version, self.download(version))
+        return embedding_of(version, self.download(version))
 
     def get(self, reference: str) -> "Embedding":
         """The embedding that `name`, `name@3` or `name@prod` stands for, as `fetch` gives it."""
@@ -201,7 +200,7 @@ class Registry:
             lambda: self._reader.resolve(self._namespace, parsed, until),
             lambda version: self._reader.download(version, until),
         )
-        return _embedding(*found)
+        return embedding_of(*found)
 
     def _record(self, name: str) -> Record:
         return self._reader.record(Address(self._namespace, names.checked_name(name)))
@@ -303,7 +302,7 @@ class Registry:
         return surveys.names(self._reader, self._namespace, deleted=deleted)
 
 
-def _embedding(version: Version, data: bytes) -> "Embedding":
-    from ti_loader import formats
-
-    return formats.read(_File(f"{version.location} ({version.reference})", data))[0]
+def with_one_deadline(registry: Registry) -> Registry:
+    """A copy for one prompt or request. All its reads together get `timeout_seconds`, from now."""
+    vars(own := copy.copy(registry)).update(_started=time.monotonic())
+    return own

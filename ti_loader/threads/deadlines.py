@@ -27,11 +27,12 @@ class Flight(Generic[T]):
         work: What to do.
         seconds: How long it may take, from its start or from its last call of `note_progress`.
         late: The error for those who wait in vain.
+        until: An earlier deadline, as a time of `time.monotonic`. It holds until the first progress.
     """
 
-    def __init__(self, work: Callable[[], T], seconds: float, late: Exception) -> None:
+    def __init__(self, work: Callable[[], T], seconds: float, late: Exception, until: float = math.inf) -> None:
         self.started, self.seconds, self.late = time.monotonic(), seconds, late
-        self.deadline = self.started + seconds
+        self.deadline = min(self.started + seconds, until)
         self._error: Exception | None = None
         self._done = threading.Event()
         background.start(lambda: self._run(work))
@@ -72,7 +73,9 @@ class Flights(Generic[T]):
         self.seconds = seconds
         self._running: dict[Hashable, Flight[T]] = {}
 
-    def join(self, key: Hashable, work: Callable[[], T], late: Exception, since: float = -math.inf) -> Flight[T]:
+    def join(
+        self, key: Hashable, work: Callable[[], T], late: Exception, since: float = -math.inf, until: float = math.inf
+    ) -> Flight[T]:
         """The key's flight. A new one starts unless one that began at `since` or later is under way."""
         key = os.getpid(), key  # A forked child has none of its parent's threads.
 
@@ -87,7 +90,7 @@ class Flights(Generic[T]):
         with _lock:
             flight = self._running.get(key)
             if flight is None or flight.is_over or flight.started < since:
-                flight = self._running[key] = Flight(work_and_leave, self.seconds, late)
+                flight = self._running[key] = Flight(work_and_leave, self.seconds, late, until)
             return flight
 
 

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -109,3 +110,12 @@ def test_a_command_waits_for_a_slow_store_instead_of_using_its_cache(run, s3, tm
     s3.proxy.requests.clear()
     assert "toy@1 was purged" in run(f"pull toy@1 second --registry {s3.uri}", 1)
     assert raw(A) not in bytes_in(os.environ["XDG_CACHE_HOME"])
+
+
+def test_an_s3_address_is_not_taken_for_a_folder(run, tmp_path):
+    run("publish Toy.pt")
+    for line in ("sync s3://x/y", "pull toy s3://x/y"):
+        assert "not a path on this machine" in run(line, 1)
+    with pytest.raises(ValueError, match="not a path on this machine"):
+        Registry(Path("s3://x/y"))
+    assert not (tmp_path / "s3:").exists()

@@ -1,6 +1,9 @@
 import itertools
+import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import boto3
 import pytest
 import safetensors.torch
 
@@ -155,3 +158,84 @@ def test_unchanged_names_cost_only_their_listing(minio, folder):
         assert len(Registry(minio.uri).sync(folder).unchanged) == 20 - changes
         assert len(minio.proxy.requests) == 2 + 2 * changes
         Registry(minio.uri).publish(B, "e0")
+
+
+@pytest.mark.parametrize("is_new", [True, False])
+def test_a_file_that_the_user_saves_during_a_sync_is_kept(is_new, s3, folder):
+    (registry := Registry(s3.uri)).publish(A, "a")
+    if not is_new:
+        registry.sync(folder)
+        registry.publish(B, "a")
+    s3.proxy.fault = lambda request: "/blobs/" in request.path and write(folder / "a.safetensors", b"mine") and None
+    with pytest.warns(UserWarning, match="not written by a sync"):
+        assert list(registry.sync(folder).skipped) == ["a"]
+    registry.purge("a")
+    registry.sync(folder)
+    assert (folder / "a.safetensors").read_bytes() == b"mine"
+
+
+def test_the_users_links_are_kept(folder, tmp_path):
+    (registry := Registry(tmp_path / "registry")).publish(A, "moved")
+    registry.sync(folder)
+    (folder / "moved.safetensors").symlink_to((folder / "moved.safetensors").rename(tmp_path / "elsewhere"))
+    (folder / "dangling.safetensors").symlink_to(tmp_path / "not mounted")
+    registry.publish({"moved": B, "dangling": B})
+    with pytest.warns(UserWarning, match="not written by a sync"):
+        assert list(registry.sync(folder).skipped) == ["dangling", "moved"]
+    assert [path.is_symlink() for path in folder.glob("*.safetensors")] == [True, True]
+
+
+def test_the_same_bucket_on_another_endpoint_is_another_registry(minio, moto_endpoint, folder, monkeypatch):
+    Registry(minio.uri).publish(A, "a")
+    Registry(minio.uri).sync(folder)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", moto_endpoint)
+    boto3.Session().client("s3").create_bucket(Bucket=minio.name)
+    Registry(minio.uri).publish(B, "b")
+    assert Registry(minio.uri).sync(folder) == SyncReport(["b"], [], [], {})
+    assert_same(mirrored(folder), {"a": A, "b": B})
+
+
+def test_another_address_of_the_same_store_costs_only_the_listing(minio, folder, monkeypatch):
+    with monkeypatch.context() as direct:
+        direct.setenv("AWS_ENDPOINT_URL", minio.endpoint)
+        Registry(minio.uri).publish(A, "a")
+        Registry(minio.uri).sync(folder)
+    assert Registry(minio.uri).sync(folder).unchanged == ["a"] and len(minio.proxy.requests) == 1
+    Registry(minio.uri).purge("a")
+    assert Registry(minio.uri).sync(folder).removed == ["a"]
+
+
+def test_what_changed_after_a_move_is_reported_and_force_takes_it_over(folder, tmp_path):
+    Registry(tmp_path / "old").publish(dict.fromkeys(["deleted", "newer", "purged", "same"], A))
+    Registry(tmp_path / "old").sync(folder)
+    registry = Registry((tmp_path / "old").rename(tmp_path / "new"))
+    registry.delete("deleted")
+    registry.publish(B, "newer")
+    registry.purge("purged")
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="Skipped 3"):
+            skipped = registry.sync(folder).skipped
+        assert all("by a sync of another registry" in why for why in skipped.values()) and len(mirrored(folder)) == 4
+    assert registry.sync(folder, force=True) == SyncReport(["newer"], ["deleted", "purged"], ["same"], {})
+    assert_same(mirrored(folder), {"newer": B, "same": A})
+
+
+def test_a_namespaces_purged_name_leaves_the_roots_file_alone(folder, tmp_path):
+    (root := Registry(tmp_path / "registry")).publish(A, "a")
+    (acme := root.namespace("acme")).publish(B, "a")
+    root.sync(folder)
+    with pytest.warns(UserWarning, match="by a sync of another registry or namespace"):
+        acme.sync(folder)
+    acme.purge_all()
+    assert acme.sync(folder, force=True) == SyncReport([], [], [], {})
+    assert_same(mirrored(folder), {"a": A})
+
+
+@pytest.mark.parametrize("place", ["s3://x/y", Path("s3://x/y"), "hf://x/y", "a\0", 7])
+def test_only_a_local_folder_takes_a_mirror_or_a_cache(place, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (registry := Registry("registry")).publish(A, "a")
+    for action in (registry.sync, lambda place: Registry("s3://b", cache_dir=place)):
+        with pytest.raises(ValueError, match="not a path on this machine"):
+            action(place)
+    assert os.listdir() == ["registry"]

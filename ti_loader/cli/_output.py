@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ti_loader.errors import BadValueError
-from ti_loader.storage.folder import write_file
+from ti_loader.storage.folder import local_path, write_file
 
 _PLAIN_FROM = 200  # Rows. Rich needs a millisecond for each.
 
@@ -63,6 +63,7 @@ def show(rows: Sequence[Mapping[str, Any]], columns: Sequence[str], *, as_json: 
 
 def write_new(files: Mapping[Path, bytes], *, force: bool) -> None:
     """Write files, or none of them if one would replace other contents."""
+    files = {local_path(path): data for path, data in files.items()}
     for path, data in files.items():
         if path.exists() and not force and path.read_bytes() != data:
             raise BadValueError(f"{path} exists, with other contents. Choose another output, or pass --force.")

@@ -28,7 +28,7 @@ def register(commands: _options.Commands) -> None:
     parsers["pull"].add_argument("--force", action="store_true", help="replace a file that exists")
     parsers["sync"].add_argument("folder", metavar="FOLDER", type=Path, help="such as ComfyUI/models/embeddings")
     parsers["sync"].add_argument("--alias", help="mirror this alias (default: the newest versions)")
-    parsers["sync"].add_argument("--force", action="store_true", help="replace files that a sync did not write")
+    parsers["sync"].add_argument("--force", action="store_true", help="replace files that this sync did not write")
     parsers["delete"].add_argument("--undo", action="store_true", help="bring a deleted name back")
     target = parsers["purge"].add_mutually_exclusive_group(required=True)
     target.add_argument("reference", metavar="REFERENCE", nargs="?", help="name@3, or name for all its versions")

@@ -4,7 +4,6 @@ import copy
 import os
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import platformdirs
@@ -20,6 +19,7 @@ from ti_loader.registry.records import Records
 from ti_loader.registry.values import Event, PublishReport, SyncReport, Version
 from ti_loader.registry.writer import Writer
 from ti_loader.storage import open_store
+from ti_loader.storage.folder import local_path
 
 if TYPE_CHECKING:
     from boto3 import Session
@@ -77,7 +77,7 @@ class Registry:
         if not isinstance(timeout_seconds, int | float) or not 0 < timeout_seconds <= 86400:
             raise BadValueError(f"timeout_seconds is {timeout_seconds!r}. Pass more than 0, and at most a day.")
         store = open_store(os.fspath(location), boto3_session, timeout_seconds)
-        folder = Path(cache_dir or platformdirs.user_cache_path("ti_loader") / "registry")
+        folder = local_path(cache_dir or platformdirs.user_cache_path("ti_loader") / "registry")
         cache = DiskCache(folder, cache_bytes, store.identity, store.caller) if store.identity else None
         self.location, self._session = store.location, boto3_session
         self._options: dict[str, Any] = {**times, "timeout_seconds": timeout_seconds}
@@ -277,14 +277,15 @@ class Registry:
         Args:
             folder: Each name becomes `NAME.safetensors` in it, with the capitals that it was published with.
             alias: Mirror this alias, and leave out the names that lack it. By default, the newest versions.
-            force: Replace a file that it did not write. Otherwise that name is skipped, with a warning.
+            force: Replace a file that it did not write, and take over those that were mirrored before the registry
+                moved. Otherwise such a name is skipped, with a warning.
 
         Example:
             >>> registry.sync("ComfyUI/models/embeddings", "prod").written
             ['cat-toy']
         """
         alias = None if alias in (None, names.LATEST) else names.checked_alias(alias)
-        return syncing.sync(self._records, self._namespace, Path(folder).expanduser(), alias, force=force)
+        return syncing.sync(self._records, self._namespace, local_path(folder), alias, force=force)
 
     def verify(self) -> dict[str, str]:
         """Read every record and file of this root or namespace from the store itself.

@@ -1,21 +1,18 @@
-"""Mirroring a registry into a folder, such as the `embeddings` folder of A1111 or ComfyUI.
+"""Mirroring a registry into a folder, such as the `embeddings` folder of A1111 or ComfyUI."""
 
-A hidden ledger in the folder has the digest of each file that a sync wrote or was about to write. A file with another
-digest is the user's. The ledger also has each record's tag, so a name whose tag is unchanged costs no request.
-"""
-
+import copy
 import hashlib
-import json
 import os
 import uuid
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from ti_loader.errors import NotFoundError, TILoaderError, UnavailableError, check_format
-from ti_loader.registry import layout, surveys
+from ti_loader.errors import NotFoundError, TILoaderError, UnavailableError
+from ti_loader.registry import layout, ledgers, surveys
 from ti_loader.registry.names import LATEST
 from ti_loader.registry.reader import stored_blob
 from ti_loader.registry.record import Record
@@ -25,21 +22,7 @@ from ti_loader.storage.folder import locked, write_file
 from ti_loader.threads.parallel import each
 
 HIDDEN = ".ti_loader"
-FORMAT = 1
 SUFFIX = ".safetensors"
-
-
-@dataclass
-class _Entry:
-    """What the ledger has for one name.
-
-    Attributes:
-        files: For each file that may be ours, the digests that it may have.
-        done: Once the name is mirrored: the selector, the record's tag, and the size and time of each file.
-    """
-
-    files: dict[str, list[str]] = field(default_factory=dict)
-    done: str = ""
 
 
 @dataclass(frozen=True)
@@ -53,8 +36,8 @@ class _Wanted:
 def sync(records: Records, namespace: str | None, folder: Path, alias: str | None, *, force: bool) -> SyncReport:
     tags = surveys.tags(records, namespace)
     with locked(folder / HIDDEN / "lock", records.timeout_seconds):
-        for partial in (folder / HIDDEN).glob("*.part"):
-            partial.unlink()
+        for leftover in (folder / HIDDEN).glob("*.part"):
+            leftover.unlink()
         report = _Mirror(records, namespace, folder, alias or LATEST, force).update(tags)
     if report.skipped:
         reasons = [*report.skipped.values()][:10] + ["..."] * (len(report.skipped) > 10)
@@ -66,33 +49,30 @@ class _Mirror:
     def __init__(self, records: Records, namespace: str | None, folder: Path, selector: str, force: bool) -> None:
         self.records, self.namespace, self.store = records, namespace, records.store(namespace)
         self.folder, self.selector, self.force = folder, selector, force
-        # Each registry has a ledger of its own, so that several can share a folder.
-        place = self.store.location if self.store.identity else os.path.realpath(self.store.location)
-        self.ledger = folder / HIDDEN / f"{hashlib.sha256(os.fsencode(place)).hexdigest()[:16]}.json"
-        ledgers = {path: _read_ledger(path) for path in (folder / HIDDEN).glob("*.json")}
-        self.entries = ledgers.pop(self.ledger, {})
-        self.other_ledgers = list(ledgers.values())
+        self.stem = ledgers.stem_of(records.root, namespace)
+        self.others = {path.stem: ledgers.read(path) for path in (folder / HIDDEN).glob("*.json")}
+        self.entries = self.others.pop(self.stem, {})
         self.report = SyncReport([], [], [], {})
 
-    def _write(self, path: Path, data: bytes) -> None:
-        write_file(path, data, partial=self.folder / HIDDEN / f"{uuid.uuid4().hex}.part")
+    def _partial(self) -> Path:
+        return self.folder / HIDDEN / f"{uuid.uuid4().hex}.part"
 
     def _write_ledger(self) -> None:
-        names = {name: vars(entry) for name, entry in self.entries.items()}
-        self._write(self.ledger, json.dumps({"format": FORMAT, "names": names}).encode())
+        write_file(self.folder / HIDDEN / f"{self.stem}.json", ledgers.to_bytes(self.entries), partial=self._partial())
 
     def _state(self, tag: str, files: Iterable[str]) -> str:
         parts = [self.selector, tag]
         for file in files:
             with suppress(FileNotFoundError):
-                status = os.stat(os.path.join(self.folder, file))
+                status = os.lstat(os.path.join(self.folder, file))
                 parts.append(f"{status.st_size}-{status.st_mtime_ns}")
         return " ".join(parts)
 
     def update(self, tags: dict[str, str]) -> SyncReport:
+        self._inherit(tags)
         changed = []
         for name in sorted(tags.keys() | self.entries.keys()):
-            entry = self.entries.setdefault(name, _Entry())
+            entry = self.entries.setdefault(name, ledgers.Entry())
             if name not in tags or entry.done != self._state(tags[name], entry.files):
                 changed.append(name)
                 entry.done = ""
@@ -110,6 +90,18 @@ class _Mirror:
             names.sort()
         return self.report
 
+    def _inherit(self, tags: dict[str, str]) -> None:
+        """Take over the names that another ledger has mirrored from the very same records, at another address."""
+        same = {
+            name: copy.deepcopy(entry)
+            for ledger in self.others.values()
+            for name, entry in ledger.items()
+            if name in tags and name not in self.entries and entry.done == self._state(tags[name], entry.files)
+        }
+        if same:
+            self.entries |= same
+            self._write_ledger()
+
     def _plan(self, name: str) -> _Wanted | None:
         """Remove the files that a name must no longer have, and tell which one it needs."""
         entry, wanted = self.entries[name], None
@@ -118,11 +110,12 @@ class _Mirror:
             with suppress(NotFoundError):
                 if record and (version := record.select(self.selector)):
                     wanted = _Wanted(record, version.version, record.spelling() + SUFFIX, version.digest)
+            left = self._take_over(record, wanted) if record else []
             # An older version stays until the new one replaces it, unless it was purged.
             self._remove(name, wanted.file if wanted else "", wanted.record.digests() if wanted else set())
-            if not wanted:
-                return None
-            if self.force or wanted.file in entry.files or self._is_free(name, wanted):
+            if left:
+                raise _from_another_sync(self.folder / left[0], "If it moved, that file is outdated: sync with force.")
+            if wanted and (self.force or wanted.file in entry.files or not os.path.lexists(self.folder / wanted.file)):
                 entry.files.setdefault(wanted.file, []).append(wanted.digest)
         except UnavailableError:
             raise
@@ -131,12 +124,28 @@ class _Mirror:
             return None
         return wanted
 
-    def _is_free(self, name: str, wanted: _Wanted) -> bool:
-        """Whether there is no such file, or the very same from another sync, as after the registry has moved."""
-        if not (path := self.folder / wanted.file).exists():
-            return True
-        others = (ledger[name].files.get(wanted.file, ()) for ledger in self.other_ledgers if name in ledger)
-        return any(wanted.digest in digests for digests in others) and _digest(path) == wanted.digest
+    def _written_by_others(self, name: str) -> Iterator[tuple[str, str, str]]:
+        """The ledger, the file and the digest, for each file of this name that is as another sync wrote it."""
+        for stem, ledger in self.others.items():
+            for file, digests in ledger[name].files.items() if name in ledger else ():
+                if (digest := _digest(self.folder / file)) in digests:
+                    yield stem, file, digest
+
+    def _take_over(self, record: Record, wanted: _Wanted | None) -> list[str]:
+        """Deal with the files that may be from before the registry moved. Returns those that need `force`.
+
+        A purge leaves no digest, so after one any other registry's file of that name may hold the purged vectors.
+        """
+        entry, left = self.entries[record.name], []
+        for stem, file, digest in self._written_by_others(record.name):
+            is_same = wanted is not None and (file, digest) == (wanted.file, wanted.digest)
+            is_sibling = stem.partition("-")[0] == self.stem.partition("-")[0]
+            may_be_ours = not is_sibling and (record.purges > 0 or digest in record.digests())
+            if is_same or (may_be_ours and self.force):
+                entry.files.setdefault(file, []).append(digest)
+            elif may_be_ours and digest not in entry.files.get(file, ()):
+                left.append(file)
+        return left
 
     def _remove(self, name: str, kept_file: str, kept_digests: set[str]) -> None:
         entry = self.entries[name]
@@ -166,32 +175,38 @@ class _Mirror:
 
     def _place(self, name: str, wanted: _Wanted) -> None:
         entry, path = self.entries[name], self.folder / wanted.file
-        if _digest(path) == wanted.digest:
+        if _digest(path, through_links=True) == wanted.digest:
             self.report.unchanged.append(name)
-        elif wanted.file in entry.files:
-            self._write(path, stored_blob(self.store, wanted.record, wanted.number))
-            self.report.written.append(name)
         else:
-            raise TILoaderError(f"{path} was not written by a sync, or was changed since. Move it, or sync with force.")
+            check = partial(self._refuse_unless_ours, name, wanted.file)
+            check()  # And again just before the file is replaced, since the user may save one during the download.
+            write_file(
+                path, stored_blob(self.store, wanted.record, wanted.number), partial=self._partial(), check=check
+            )
+            self.report.written.append(name)
         if wanted.file in entry.files:
             entry.files[wanted.file] = [wanted.digest]
 
-
-def _read_ledger(path: Path) -> dict[str, _Entry]:
-    try:
-        fields = json.loads(path.read_bytes())
-        check_format(str(path), fields["format"], FORMAT)
-        entries = {name: _Entry(own["files"], own["done"]) for name, own in fields["names"].items()}
-        if any(os.path.basename(file) != file for entry in entries.values() for file in entry.files):
-            raise ValueError("it names a file in another folder")
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise TILoaderError(
-            f"{path} is damaged ({error}), so it is not known which files a sync wrote. Remove it, and sync with force."
-        ) from error
-    return entries
+    def _refuse_unless_ours(self, name: str, file: str) -> None:
+        path, ours = self.folder / file, self.entries[name].files.get(file)
+        if self.force or (ours and _digest(path) in ("", *ours)):
+            return
+        if any(theirs == file for _, theirs, _ in self._written_by_others(name)):
+            raise _from_another_sync(path, "Use another folder, or sync with force.")
+        raise TILoaderError(f"{path} was not written by a sync, or was changed since. Move it, or sync with force.")
 
 
-def _digest(path: Path) -> str:
-    with suppress(FileNotFoundError), path.open("rb") as file:
+def _digest(path: Path, *, through_links: bool = False) -> str:
+    """Empty if nothing is there. A sync writes only plain files, so a link or a folder matches no digest."""
+    if not os.path.lexists(path):
+        return ""
+    if not path.is_file() or (path.is_symlink() and not through_links):
+        return "no plain file"
+    with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-    return ""
+
+
+def _from_another_sync(path: Path, remedy: str) -> TILoaderError:
+    return TILoaderError(
+        f"{path} was written by a sync of another registry or namespace, or of this one before it moved. {remedy}"
+    )

@@ -2,14 +2,27 @@
 
 import hashlib
 import os
+import re
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ti_loader.errors import AccessError, NotFoundError, TILoaderError, UnavailableError
+from ti_loader.errors import AccessError, BadValueError, NotFoundError, TILoaderError, UnavailableError
 from ti_loader.storage.base import Blob, Copy, Stored, is_hidden
+
+_ADDRESS = re.compile(
+    r"\w\w+://|(s3|hf|https?):[/\\]", re.IGNORECASE
+)  # A Path turns an address's two slashes into one.
+
+
+def local_path(path: object) -> Path:
+    """A place to write to. An address is refused, since it would become a folder called `s3:`."""
+    text = os.fsdecode(path) if isinstance(path, str | os.PathLike) else None
+    if text is None or "\0" in text or _ADDRESS.match(text):
+        raise BadValueError(f"{path!r:.260} is not a path on this machine. Give a local one.")
+    return Path(text).expanduser()
 
 
 def _refusal(error: OSError, action: str, path: object) -> TILoaderError:
@@ -75,10 +88,18 @@ def _flush_folder(path: Path) -> None:
             os.close(folder)
 
 
-def write_file(path: Path, data: bytes, *, durable: bool = True, partial: Path | None = None) -> None:
+def write_file(
+    path: Path,
+    data: bytes,
+    *,
+    durable: bool = True,
+    partial: Path | None = None,
+    check: Callable[[], object] = lambda: None,
+) -> None:
     """Put the whole of `data` at `path`, or leave what was there. `durable` makes it survive a power cut.
 
     The data goes to `partial` first, and a kill leaves it there. By default that is a hidden file beside `path`.
+    `check` is called at the last moment at which an error can still keep what is there.
     """
     partial = partial or path.with_name(f".{uuid.uuid4().hex}.part")
     with _refusals("write", path):
@@ -89,6 +110,7 @@ def write_file(path: Path, data: bytes, *, durable: bool = True, partial: Path |
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
+            check()
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -122,7 +144,7 @@ class FolderStore:
     attempts = 1
 
     def __init__(self, location: str | Path, seconds: float) -> None:
-        self.root, self.seconds = Path(location).expanduser().absolute(), seconds
+        self.root, self.seconds = local_path(location).absolute(), seconds
         self.location = str(self.root)
 
     def child(self, folder: str) -> "FolderStore":

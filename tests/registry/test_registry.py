@@ -1,15 +1,20 @@
+import doctest
 import hashlib
+import io
 import json
+import shutil
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 
 from tests.formats.samples import REFUSED, A, B
 from tests.registry.helpers import rows
-from tests.support.files import a1111, write
+from tests.support.files import a1111, safe_bytes, write
 from tests.support.models import pair
 from tests.support.oracle import assert_reads, assert_same
 from ti_loader import Embedding, Registry, TILoaderError
+from ti_loader.errors import BadValueError
 
 
 def test_versions_aliases_and_rollback(registry, tmp_path):
@@ -93,9 +98,70 @@ def test_a_files_own_triggers_and_metadata_are_kept(name, pipe, tmp_path):
     assert_reads(pipe, f"EasyNegative <{name}> <cog> <s1><s0>", A, A, B, B[1:], B[:1])
 
 
+class Stream(io.RawIOBase):
+    """An upload that can be read only once."""
+
+    def __init__(self, data):
+        self.readinto = io.BytesIO(data).readinto
+
+
+@pytest.mark.parametrize("kind", [bytes, bytearray, memoryview, io.BytesIO, Stream])
+def test_an_uploads_own_triggers_are_kept(kind, tmp_path):
+    registry, path = Registry(tmp_path / "registry"), write(tmp_path / "EasyNegative.safetensors", {"emb_params": A})
+    registry.publish(kind(safe_bytes({"<cat-toy>": B})), "own")
+    registry.publish(kind(path.read_bytes()), "none")
+    with path.open("rb") as file:
+        registry.publish(file, "file")
+    assert [registry.resolve(name).triggers for name in ("own", "none", "file")] == [
+        ("<cat-toy>",),
+        (),
+        ("EasyNegative",),
+    ]
+    assert_same([rows(registry, name) for name in ("own", "none", "file")], [B, A, A])
+
+
+def test_the_same_vectors_for_another_encoder_are_a_new_version(tmp_path):
+    registry, parts = Registry(tmp_path), ["clip_l", "t5", "t5", "clip_l"]
+    assert [registry.publish(Embedding("<a>", {part: A})) for part in parts] == [1, 2, 2, 3]
+    assert registry.get("a@2").encoders == ("t5",)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [{"metadata": {"s": "\udc80"}}, {"metadata": {"\udc80": "s"}}, {"alias": "\udc80"}, {"row_triggers": "ab\udc80"}],
+)
+def test_half_a_character_is_refused_before_anything_is_published(text, tmp_path):
+    with pytest.raises(BadValueError, match="not valid Unicode"):
+        Registry(tmp_path).publish([Embedding("<good>", B), Embedding("<bad>", A, **text)])
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_source_with_triggers_is_not_the_same_as_its_bare_vectors(tmp_path):
     registry, files = Registry(tmp_path / "registry"), [write(tmp_path / f"{n}.pt", a1111(A)) for n in ("Own", "tmp7")]
     assert [registry.publish(source, "a") for source in (A, *files, A)] == [1, 2, 2, 2]
+
+
+@pytest.fixture
+def format_1(tmp_path):
+    return shutil.copytree(Path(__file__).parents[1] / "stored" / "format-1" / "registry", tmp_path / "registry")
+
+
+def test_the_example_of_log_runs_on_a_format_1_alias(format_1):
+    (example,) = doctest.DocTestParser().get_examples(Registry.log.__doc__.replace("cat-toy", "toy"))
+    assert eval(example.source, {"registry": Registry(format_1)}) == 1
+
+
+def test_one_more_field_in_a_format_1_record_is_no_damage(format_1):
+    wanted, fields = (
+        rows(Registry(format_1), "toy@1"),
+        json.loads((path := format_1 / "names" / "toy.json").read_text()),
+    )
+    fields["owner"] = fields["versions"][0]["owner"] = "art"
+    path.write_text(json.dumps(fields))
+    assert_same(rows(Registry(format_1), "toy@1"), wanted)
+    assert Registry(format_1).publish(B, "toy") == 3
+    fields = json.loads(path.read_text())
+    assert fields["owner"] == fields["versions"][0]["owner"] == "art"
 
 
 def test_fields_of_a_later_release_are_kept(tmp_path):

@@ -5,19 +5,23 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from ti_loader import formats
 from ti_loader.embedding import Embedding
 from ti_loader.errors import BadValueError, NotFoundError, TILoaderError
+from ti_loader.formats.limits import MAX_FILE
 from ti_loader.prompts.triggers import key_of
 from ti_loader.registry import layout, names, purging
+from ti_loader.registry.files import embedding_of
 from ti_loader.registry.reader import CorruptedError, stored_blob
 from ti_loader.registry.record import Record, Stamp, checked_note
-from ti_loader.registry.values import PublishReport
+from ti_loader.registry.values import PublishReport, Version
 from ti_loader.registry.writer import Writer, put
 from ti_loader.sources import Reading, Sources, read_sources, warn_of_skipped
 from ti_loader.storage.base import Store
+from ti_loader.storage.memory import DataBlob, is_data
 from ti_loader.threads.parallel import each
 
 if TYPE_CHECKING:
@@ -38,10 +42,10 @@ def read(source: Sources, name: str | None, session: "Session | None") -> Readin
     if name is None:
         return read_sources(source, boto3_session=session)
     trigger = names.trigger_for(name)
-    if isinstance(
-        source, str | bytes | os.PathLike | Embedding
-    ):  # Read under the name, it would lose its own triggers.
-        with suppress(BadValueError):
+    if is_data(source):
+        source = DataBlob(source, MAX_FILE).as_file()
+    if is_data(source) or isinstance(source, str | os.PathLike | Embedding):
+        with suppress(BadValueError):  # Read under the name, it would lose its own triggers.
             reading = read_sources(source, boto3_session=session)
             if [(item.named, len(item.embeddings)) for item in reading.items] == [(True, 1)]:
                 return reading
@@ -53,7 +57,7 @@ def publish(
 ) -> PublishReport:
     """Publish all that was read. A file of a folder that cannot be published is skipped."""
     description, note = checked_note(description, "description"), checked_note(note)
-    embeddings, skipped = reading.select(lambda *_: None, key=lambda trigger: names.name_for(name or trigger))
+    embeddings, skipped = reading.select(_check_texts, key=lambda trigger: names.name_for(name or trigger))
     optional = {item.source for item in reading.items if not item.named}
 
     def add(embedding: Embedding) -> dict[str, int]:
@@ -70,6 +74,16 @@ def publish(
     results = each(add, embeddings, label="Publishing")
     warn_of_skipped(skipped)
     return PublishReport({own: version for result in results for own, version in result.items()}, skipped)
+
+
+def _check_texts(embedding: Embedding, _is_named: bool) -> None:
+    """A file holds its texts as UTF-8, which has no form for half a character."""
+    for text in map(str, (*embedding.aliases, *embedding.row_triggers, *chain(*embedding.metadata.items()))):
+        if text.encode(errors="replace").decode() != text:
+            raise BadValueError(
+                f"{embedding.label} has {text!r:.100} in its triggers or metadata, which is not valid Unicode. "
+                "Correct it, or leave it out."
+            )
 
 
 def _draft(embedding: Embedding, given: str | None, description: str | None) -> Draft:
@@ -121,10 +135,11 @@ class _Publication:
             )
         digest = self.draft.facts["digest"]
         if self._repeats(record):
-            if self._is_whole(record):
+            stored, newest = self._newest_file(record), record.version(record.newest)
+            if stored and (newest.digest == digest or self._has_encoders_of(newest, stored)):
                 self.number = record.newest
                 return record
-            if record.version(record.newest).digest == digest:
+            if newest.digest == digest:
                 self._upload(record.blob_key(record.newest))
                 return None  # The next attempt finds it repaired, or finds that a purge was the cause.
         key = layout.blob_key(record.name, digest, record.purges)
@@ -146,9 +161,12 @@ class _Publication:
         is_same = newest.vectors_digest == facts["vectors_digest"] and list(map(list, newest.shapes)) == facts["shapes"]
         return is_same and bool(newest.triggers or not facts["triggers"])
 
-    def _is_whole(self, record: Record) -> bool:
-        try:
-            stored_blob(self.store, record, record.newest)
-        except (NotFoundError, CorruptedError):
-            return False
-        return True
+    def _has_encoders_of(self, version: Version, data: bytes) -> bool:
+        """Only the file tells which encoders a version's vectors are for."""
+        return embedding_of(version, data).encoders == embedding_of(version, self.draft.data).encoders
+
+    def _newest_file(self, record: Record) -> bytes | None:
+        """None if it is missing or corrupted."""
+        with suppress(NotFoundError, CorruptedError):
+            return stored_blob(self.store, record, record.newest)
+        return None

@@ -214,7 +214,7 @@ class Registry:
         """Each publish, alias move, delete, restore and purge of a name, oldest first.
 
         Example:
-            >>> [e.version for e in registry.log("cat-toy") if e.alias == "prod" and e.time < "2027-03-04"][-1]
+            >>> [e.version for e in registry.log("cat-toy") if e.alias == "prod" and (e.time or "") < "2027-03-04"][-1]
             2
         """
         return self._record(name).events()

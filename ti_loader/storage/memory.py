@@ -45,6 +45,10 @@ class DataBlob(Blob):
     def name(self) -> str:
         return "" if self._path == "<stdin>" else os.path.basename(self._path)
 
+    def as_file(self) -> Any:
+        """A source with the same contents and name that can be read again, even if this one was a stream."""
+        return self._file
+
     @contextmanager
     def _refusals(self) -> Iterator[None]:
         try:
@@ -58,6 +62,7 @@ class DataBlob(Blob):
 
     def _whole_stream(self, limit: int) -> io.BytesIO:
         whole = io.BytesIO()
+        whole.name = self._path
         while part := self._file.read(limit + 1 - whole.tell()):
             whole.write(part)
             if whole.tell() > limit:

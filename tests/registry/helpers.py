@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,7 +36,11 @@ def raw(vectors):
 
 
 def bytes_in(folder):
-    return b"".join(path.read_bytes() for path in Path(folder).rglob("*") if path.is_file())
+    found = []
+    for path in Path(folder).rglob("*"):
+        with suppress(FileNotFoundError, IsADirectoryError):  # A background thread may have just removed it.
+            found.append(path.read_bytes())
+    return b"".join(found)
 
 
 class Place(NamedTuple):
@@ -45,6 +50,20 @@ class Place(NamedTuple):
     def everything(self):
         """Every stored byte, read without ti_loader. It includes hidden files and old object versions."""
         return self.bucket.everything() if self.bucket else bytes_in(self.location)
+
+    def read(self, key):
+        if not self.bucket:
+            return (self.location / key).read_bytes()
+        return self.bucket.client.get_object(Bucket=self.bucket.name, Key=f"e/{key}")["Body"].read()
+
+    def write(self, key, data):
+        """Change the store by hand. None removes the key."""
+        if not self.bucket:
+            (self.location / key).write_bytes(data) if data else (self.location / key).unlink()
+        elif data:
+            self.bucket.put(f"e/{key}", data)
+        else:
+            self.bucket.client.delete_object(Bucket=self.bucket.name, Key=f"e/{key}")
 
 
 def together(count, work):

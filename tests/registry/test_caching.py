@@ -3,13 +3,13 @@
 import gc
 import threading
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from filelock import FileLock
 
 from tests.formats.samples import A, B
-from tests.registry.helpers import rows, together
+from tests.registry.helpers import bytes_in, eventually, raw, rows, together
 from tests.support.models import vectors
 from tests.support.oracle import assert_same
 from tests.support.servers import Reply, s3_error
@@ -64,8 +64,9 @@ def test_a_new_process_rides_out_an_outage_from_the_disk_cache(s3):
     first.get("a@prod")
     s3.proxy.fault = lambda _: Reply(0)
     second = Registry(s3.uri, refresh_seconds=0)
-    with warnings.catch_warnings(action="error"):
-        assert_same(rows(second, "a@1"), A)
+    with pytest.warns(UserWarning, match="cannot be reached.*may have been deleted or purged") as caught:
+        assert_same([rows(second, "a@1") for _ in range(20)], [A] * 20)
+    assert len(caught) == 1
     with pytest.warns(UserWarning, match="a@prod keeps its last known value, version 1"):
         assert_same(rows(second, "a@prod"), A)
     with pytest.raises(ConnectionError, match="Cannot reach S3"):
@@ -135,3 +136,55 @@ def test_a_dropped_registry_leaves_no_thread(tmp_path):
     for thread in set(threading.enumerate()) - before:
         thread.join(10)
         assert not thread.is_alive()
+
+
+@pytest.mark.parametrize("is_own", [True, False], ids=["made", "seen"])
+@pytest.mark.filterwarnings("ignore:.*cannot be reached")
+def test_an_outage_does_not_undo_a_change_that_was_made_or_seen(is_own, s3, tmp_path):
+    def opened():
+        return Registry(s3.uri).namespace("acme")
+
+    Registry(s3.uri).publish(A, "shared")
+    opened().publish({"deleted": A, "moved": A})
+    opened().publish(B, "moved")
+    opened().set_alias("moved", "prod", 1)
+    for reference in ("shared", "deleted", "moved@1", "moved@2"):
+        opened().get(reference)
+    writer = opened() if is_own else Registry(s3.uri, cache_dir=tmp_path).namespace("acme")
+    writer.delete("deleted")
+    writer.publish(B, "shared")
+    writer.set_alias("moved", "prod", 2)
+    for name in () if is_own else ("shared", "deleted", "moved"):
+        opened().history(name)
+    s3.proxy.fault = lambda _: Reply(0)
+    for reference in ("deleted@1", "shared@1"):
+        with pytest.raises(ConnectionError):
+            opened().get(reference)
+    assert_same(rows(opened(), "moved@prod"), B)
+
+
+def test_a_held_lock_on_the_disk_cache_delays_no_read_and_no_purge(s3, tmp_path):
+    (registry := Registry(s3.uri, cache_dir=tmp_path, timeout_seconds=3)).publish({"a": A, "b": B, "c": 2 * B})
+    registry.get("a")
+    with FileLock(tmp_path / "lock"):
+        assert_same([rows(registry.namespace("acme"), name) for name in "bc"], [B, 2 * B])
+        registry.purge("a")
+        registry.purge("b")
+        assert raw(A) not in bytes_in(tmp_path)
+    eventually(lambda: raw(2 * B) in bytes_in(tmp_path))  # The writes that had to wait are made up for.
+    time.sleep(0.1)
+    assert raw(B) not in bytes_in(tmp_path)
+
+
+@pytest.mark.parametrize(("damage", "message"), [(b"rot", "a@1 is corrupted"), (None, "does not exist")])
+def test_a_damaged_file_is_not_downloaded_for_every_call(damage, message, s3):
+    (registry := Registry(s3.uri)).publish(A, "a")
+    key = f"blobs/a.d/0-{registry.resolve('a').digest}"
+    s3.put(key, damage) if damage else s3.client.delete_object(Bucket=s3.name, Key=key)
+    s3.proxy.requests.clear()
+    for _ in range(5):
+        with pytest.raises(TILoaderError, match=message):
+            registry.get("a")
+    assert sum("/blobs/" in path for _, path in s3.proxy.requests) == 1
+    assert registry.publish(A, "a") == 1
+    assert_same(rows(registry, "a"), A)

@@ -1,11 +1,15 @@
 import io
 import json
+import os
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 
 from tests.formats.samples import A, B
+from tests.registry.helpers import bytes_in, elsewhere, raw
 from tests.support.files import a1111, write
 from ti_loader import Registry
 from ti_loader.cli import main
@@ -75,8 +79,9 @@ def test_sync(run, tmp_path):
     assert "new\twritten" in run("sync out --force")
 
 
-def test_verify_of_a_folder_that_does_not_exist(run):
-    assert "There is no registry at" in run("verify --registry typo", 1)
+@pytest.mark.parametrize("command", ["verify", "purge --all --namespace acme --yes"])
+def test_a_folder_that_does_not_exist(command, run):
+    assert "There is no registry at" in run(f"{command} --registry typo", 1)
 
 
 def test_pull_suggests_a_spelling_from_s3(run, s3):
@@ -95,3 +100,22 @@ def test_the_new_commands_do_not_import_torch(tmp_path):
     """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path)
     assert result.stdout.endswith("set()\n")
+
+
+def test_a_command_waits_for_a_slow_store_instead_of_using_its_cache(run, s3, tmp_path):
+    run(f"publish Toy.pt --registry {s3.uri}")
+    run(f"pull toy@1 first --registry {s3.uri}")
+    elsewhere(lambda: Registry(s3.uri, cache_dir=tmp_path / "elsewhere").purge("toy"))
+    s3.proxy.fault = lambda request: time.sleep(1.3 * ("/names/" in request.path and len(s3.proxy.requests) == 1))
+    s3.proxy.requests.clear()
+    assert "toy@1 was purged" in run(f"pull toy@1 second --registry {s3.uri}", 1)
+    assert raw(A) not in bytes_in(os.environ["XDG_CACHE_HOME"])
+
+
+def test_an_s3_address_is_not_taken_for_a_folder(run, tmp_path):
+    run("publish Toy.pt")
+    for line in ("sync s3://x/y", "pull toy s3://x/y"):
+        assert "not a path on this machine" in run(line, 1)
+    with pytest.raises(ValueError, match="not a path on this machine"):
+        Registry(Path("s3://x/y"))
+    assert not (tmp_path / "s3:").exists()

@@ -2,22 +2,24 @@
 
 import dataclasses
 import json
+import pickle
 import threading
 import time
 from contextlib import contextmanager
 
+import boto3
 import pytest
 from filelock import FileLock
 
 from tests.formats.samples import A, B
 from tests.registry.helpers import elsewhere, eventually, rows, together
 from tests.support.models import vectors
-from tests.support.oracle import assert_same, encode
+from tests.support.oracle import assert_reads, assert_same, encode
 from tests.support.servers import Reply, Server
 from ti_loader import Registry
 from ti_loader.errors import NotFoundError, UnavailableError
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*keeps its last known value")
+pytestmark = pytest.mark.filterwarnings("ignore:.*cannot be reached")
 
 
 @pytest.fixture
@@ -89,6 +91,29 @@ def test_one_deadline_covers_all_the_requests_of_a_get(minio):
         Registry(minio.uri, timeout_seconds=2).namespace("acme").get("shared")
 
 
+def test_a_texts_references_are_fetched_together_under_one_deadline(minio, pipe):
+    every = {f"e{i}": vectors(1, seed=i) for i in range(6)}
+    Registry(minio.uri).publish(every)
+    prompt, barrier = " ".join(f"<{name}>" for name in every), threading.Barrier(6, timeout=5)
+    pipe.use_textual_inversion_registry(Registry(minio.uri, cache_bytes=0))
+    minio.proxy.fault = lambda _: barrier.wait() and None
+    assert_reads(pipe, prompt, *every.values())
+    minio.proxy.fault = lambda _: time.sleep(0.7)  # Each reference needs two requests.
+    for text in (prompt, "<e0>"):
+        pipe.use_textual_inversion_registry(Registry(minio.uri, cache_bytes=0, timeout_seconds=1))
+        with taking(1, 3), pytest.raises(UnavailableError, match="within 1 s"):
+            encode(pipe, text)
+
+
+def test_the_disk_cache_still_serves_after_a_whole_deadline_of_waiting(minio, hang, pipe):
+    Registry(minio.uri).publish({"a": A, "b": B})
+    list(map(Registry(minio.uri).namespace("acme").get, "ab"))
+    minio.proxy.fault = hang
+    pipe.use_textual_inversion_registry(Registry(minio.uri, timeout_seconds=1.5, patience_seconds=9).namespace("acme"))
+    with taking(1.5, 5):
+        assert_reads(pipe, "<a> <b@1>", A, B)
+
+
 ACTIONS = {
     "publish": lambda registry, _: registry.publish(B, "a"),
     "alias": lambda registry, _: registry.set_alias("a", "prod", 1),
@@ -156,18 +181,42 @@ class Credentials(Server):
 @pytest.mark.parametrize("kind", ["service", "file"])
 def test_credentials_that_are_out_of_reach_at_the_start(kind, s3, monkeypatch, tmp_path):
     Registry(s3.uri).publish({"a": A, "b": B})
-    Registry(s3.uri).get("a")
     with Credentials() as service:
+
+        def set_up(is_up):
+            service.is_up, keys = is_up, "[default]\naws_access_key_id=testing\naws_secret_access_key=testingtesting"
+            (tmp_path / "keys").write_text(keys) if is_up else (tmp_path / "keys").unlink()
+
         monkeypatch.delenv("AWS_ACCESS_KEY_ID")
         monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
         if kind == "service":
             monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", service.url)
         else:
             monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
+        set_up(True)
+        elsewhere(lambda: Registry(s3.uri).get("a"))
+        set_up(False)
         registry = Registry(s3.uri, timeout_seconds=30)
         assert_same(rows(registry, "a@1"), A)
         with pytest.raises(UnavailableError, match="AWS credentials"):
             registry.get("b")
-        service.is_up = True
-        (tmp_path / "keys").write_text("[default]\naws_access_key_id=testing\naws_secret_access_key=testingtesting")
+        set_up(True)
         assert_same(rows(registry, "b"), B)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_one_sessions_search_for_credentials_holds_up_nobody_else(s3, monkeypatch):
+    Registry(s3.uri).publish(A, "a")
+    release = threading.Event()
+    with Credentials() as service:
+        service.answer = lambda _: release.wait(30) and Reply(500)
+        monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+        monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+        monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", service.url)
+        stuck, good = Registry(s3.uri, boto3_session=boto3.Session()), boto3.Session("testing", "testingtesting")
+        eventually(lambda: service.requests)
+        with taking(0, 5):  # botocore asks three times, and waits for 8 seconds in all.
+            elsewhere(lambda: None)
+            pickle.dumps(stuck)
+            assert_same(rows(Registry(s3.uri, boto3_session=good), "a"), A)
+        release.set()

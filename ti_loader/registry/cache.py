@@ -4,39 +4,49 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Collection, Mapping
+import time
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ti_loader.errors import TILoaderError
+from ti_loader.errors import TILoaderError, UnavailableError
 from ti_loader.registry.layout import Address
 from ti_loader.storage.base import Stored
 from ti_loader.storage.folder import locked, write_file
+from ti_loader.threads import background
 
 _RECORD = "record"
 _PARTIAL = ".part"
-_LOCK_SECONDS = 5
-_OWNERLESS = re.compile(r"(record-)?[0-9a-f]{64}|\.[0-9a-f]*\.?part")  # Partial files, and those of format 1.
+_LOCK_SECONDS = 0.05  # How long a caller waits for the lock. After that, another thread does.
+_BACKGROUND_LOCK_SECONDS = 5
+_UNUSED_SECONDS = 24 * 3600  # After this, the files of a caller who has not come back are removed.
+_OWNERLESS = re.compile(r"(record-)?[0-9a-f]{64}|\.[0-9a-f]+\.part")  # The files of release 0.1.
 
 
 def _hash(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
 
-class DiskCache:
-    """One registry's share of the folder. The least recently used file of any registry goes first.
+def _name_part(address: Address) -> str:
+    return _hash(json.dumps(address))[:32]
 
-    A file is called `REGISTRY-NAME.record` or `REGISTRY-NAME.DIGEST`, with hashes for the registry and the name. So all
-    that belongs to a name can be found and removed, and no two names or namespaces share a file.
+
+class DiskCache:
+    """One caller's share of the folder, for one registry. The least recently used file of any share goes first.
+
+    A file is called `REGISTRY-CALLER-NAME.record` or `REGISTRY-CALLER-NAME.DIGEST`, with a hash for each part. So all
+    that belongs to a name can be found and removed, and no two names, namespaces or sets of credentials share a file.
+    The time of the empty file `callers/REGISTRY-CALLER-` tells when a share was last in use.
     """
 
-    def __init__(self, folder: Path, max_bytes: int, identity: str) -> None:
+    def __init__(self, folder: Path, max_bytes: int, identity: str, caller: str) -> None:
         self.folder, self.files, self.max_bytes = folder, folder / "objects", max_bytes
-        self._prefix = _hash(identity)[:16] + "-"
+        self._registry = _hash(identity)[:16] + "-"
+        self._prefix = self._registry + _hash(caller)[:16] + "-"
         self._last_visited = self._prefix + os.urandom(16).hex()
 
     def _stem(self, address: Address) -> str:
-        return self._prefix + _hash(json.dumps(address))[:32]
+        return self._prefix + _name_part(address)
 
     def _read(self, file: str, *, touch: bool = True) -> bytes:
         data = b""
@@ -44,14 +54,31 @@ class DiskCache:
             data = (self.files / file).read_bytes()
             if touch:
                 os.utime(self.files / file)
+                self._note_use()
         return data
+
+    def _note_use(self) -> None:
+        with suppress(OSError):
+            (self.folder / "callers").mkdir(exist_ok=True)
+            (self.folder / "callers" / self._prefix).touch()
+
+    def _prefixes_in_use(self) -> tuple[str, ...]:
+        """Keys are replaced from time to time. Nobody would ever hear of a purge for the share of the old ones."""
+        found = []
+        for path in (self.folder / "callers").glob(f"{self._registry}*"):
+            with suppress(OSError):
+                if path.stat().st_mtime > time.time() - _UNUSED_SECONDS:
+                    found.append(path.name)
+                else:
+                    path.unlink()
+        return tuple(found)
 
     def blob(self, address: Address, digest: str) -> bytes | None:
         data = self._read(f"{self._stem(address)}.{digest}")
         return data if hashlib.sha256(data).hexdigest() == digest else None
 
-    def put_blob(self, address: Address, digest: str, data: bytes) -> None:
-        self._put(f"{self._stem(address)}.{digest}", data)
+    def put_blob(self, address: Address, digest: str, data: bytes, is_wanted: Callable[[], bool]) -> None:
+        self._put(f"{self._stem(address)}.{digest}", data, is_wanted)
 
     def record(self, address: Address, *, touch: bool) -> Stored | None:
         """The record as it was last saved. It has no data if the name was known to be missing."""
@@ -66,34 +93,52 @@ class DiskCache:
         namespace, name, etag = json.loads(head)
         return Address(namespace, name), Stored(data, etag)
 
-    def put_record(self, address: Address, stored: Stored) -> None:
+    def put_record(self, address: Address, stored: Stored, is_wanted: Callable[[], bool]) -> None:
         body = json.dumps([*address, stored.etag]).encode() + b"\n" + stored.data
-        self._put(f"{self._stem(address)}.{_RECORD}", hashlib.sha256(body).digest() + body)
+        self._put(f"{self._stem(address)}.{_RECORD}", hashlib.sha256(body).digest() + body, is_wanted)
 
-    def _put(self, file: str, data: bytes) -> None:
-        if len(data) > self.max_bytes:
-            return
-        with suppress(OSError, TILoaderError), locked(self.folder / "lock", _LOCK_SECONDS):
-            self.files.mkdir(exist_ok=True)
-            with open(os.open(self.folder / "size", os.O_RDWR | os.O_CREAT, 0o666), "r+b") as size:
-                known = size.read(21)
-                total = int(known) if len(known) == 20 and known.isdigit() else self.max_bytes
-                if total + len(data) > self.max_bytes:
-                    total = self._evict((self.max_bytes - len(data)) * 4 // 5)
-                # The running total is raised first, so a crash can only make it too high.
-                size.seek(0)
-                size.write(b"%020d" % (total + len(data)))
-                size.truncate()
-            write_file(self.files / file, data, durable=False, partial=self.files / _PARTIAL)
+    def _put(self, file: str, data: bytes, is_wanted: Callable[[], bool]) -> None:
+        """`is_wanted` is asked before and after the write, since a change or a purge may come at any moment."""
+
+        def write(seconds: float) -> bool:
+            """False if the lock was held all that time."""
+            try:
+                with locked(self.folder / "lock", seconds):
+                    if is_wanted():
+                        self._write(file, data)
+                        self._remove([] if is_wanted() else [file])
+            except (OSError, TILoaderError) as error:
+                return not isinstance(error, UnavailableError)
+            return True
+
+        if len(data) <= self.max_bytes and not write(_LOCK_SECONDS):
+            background.start(lambda: write(_BACKGROUND_LOCK_SECONDS))
+
+    def _write(self, file: str, data: bytes) -> None:
+        self.files.mkdir(exist_ok=True)
+        self._note_use()
+        with open(os.open(self.folder / "size", os.O_RDWR | os.O_CREAT, 0o666), "r+b") as size:
+            known = size.read(21)
+            total = int(known) if len(known) == 20 and known.isdigit() else self.max_bytes
+            if total + len(data) > self.max_bytes:
+                total = self._evict((self.max_bytes - len(data)) * 4 // 5)
+            # The running total is raised first, so a crash can only make it too high.
+            size.seek(0)
+            size.write(b"%020d" % (total + len(data)))
+            size.truncate()
+        write_file(self.files / file, data, durable=False, partial=self.files / _PARTIAL)
 
     def _evict(self, target: int) -> int:
-        files = sorted(((entry.stat(), entry.path) for entry in os.scandir(self.files)), key=lambda f: f[0].st_mtime_ns)
-        total = sum(status.st_size for status, _ in files)
-        for status, path in files:
+        files = []
+        for entry in os.scandir(self.files):
+            with suppress(FileNotFoundError):
+                files.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.name))
+        total = sum(size for _, size, _ in files)
+        for _, size, file in sorted(files):
             if total <= target:
                 break
-            os.unlink(path)
-            total -= status.st_size
+            (self.files / file).unlink(missing_ok=True)
+            total -= size
         return total
 
     def _listed(self) -> list[str]:
@@ -102,28 +147,50 @@ class DiskCache:
         return []
 
     def keep_only(self, digests: Mapping[Address, Collection[str]]) -> None:
-        """Remove the other files of these names, and every file that cannot be traced to a record."""
+        """Remove the other files of these names, those that no record leads to, and the shares that nobody uses."""
         if not (files := self._listed()):
             return
+        self._note_use()
+        in_use = self._prefixes_in_use()
         wanted = {self._stem(address): own for address, own in digests.items()}
         with_record = {file.partition(".")[0] for file in files if file.endswith(_RECORD)}
 
         def goes(file: str) -> bool:
             stem, _, rest = file.partition(".")
             if not stem.startswith(self._prefix):
-                return bool(_OWNERLESS.fullmatch(file))
+                return (
+                    not file.startswith(in_use) if file.startswith(self._registry) else bool(_OWNERLESS.fullmatch(file))
+                )
             return rest != _RECORD and (rest not in wanted[stem] if stem in wanted else stem not in with_record)
 
         self._remove(list(filter(goes, files)))
+        if _PARTIAL in files:  # Its writer was killed, unless the lock is held.
+            with suppress(TILoaderError), locked(self.folder / "lock", 0):
+                self._remove([_PARTIAL])
+
+    def erase_for_others(self, kept: Mapping[Address, tuple[bytes, Collection[str]]]) -> None:
+        """After a purge, leave other callers only this record and these digests of each name."""
+        by_name = {_name_part(address): own for address, own in kept.items()}
+
+        def goes(file: str) -> bool:
+            stem, _, rest = file.partition(".")
+            if stem.startswith(self._prefix) or (name := stem.rpartition("-")[2]) not in by_name:
+                return False
+            record, digests = by_name[name]
+            if rest != _RECORD:
+                return rest not in digests
+            return not (found := self._record(stem, touch=False)) or found[1].data != record
+
+        self._remove([file for file in self._listed() if file.startswith(self._registry) and goes(file)])
 
     def drop_record(self, address: Address) -> None:
         self._remove([f"{self._stem(address)}.{_RECORD}"])
 
     def _remove(self, files: list[str]) -> None:
-        if files and self.files.exists():
-            with suppress(OSError, TILoaderError), locked(self.folder / "lock", _LOCK_SECONDS):
-                for file in files:
-                    (self.files / file).unlink(missing_ok=True)
+        """It takes no lock, so nothing can hold up an erasure. The running total only becomes too high."""
+        for file in files:
+            with suppress(OSError):
+                os.unlink(self.files / file)
 
     def next_addresses(self, count: int) -> list[Address]:
         """Some of the names that have a record here. Call after call, each gets its turn."""

@@ -4,14 +4,15 @@ import math
 import time
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from weakref import WeakSet
 
-from ti_loader.errors import NotFoundError, TILoaderError, UnavailableError
-from ti_loader.registry import layout, memory
+from ti_loader.errors import AccessError, NotFoundError, TILoaderError, UnavailableError
+from ti_loader.registry import layout
 from ti_loader.registry.cache import DiskCache
 from ti_loader.registry.layout import Address
+from ti_loader.registry.memory import Memory
 from ti_loader.registry.outage import Outage
 from ti_loader.registry.record import Record
 from ti_loader.storage.base import MissingOrForbiddenError, Store, Stored, no_answer
@@ -21,7 +22,6 @@ from ti_loader.threads.locks import fork_safe_lock
 from ti_loader.threads.recent import Recent
 
 MAX_RECORDS = 65536
-PATIENCE = 1  # Seconds that a caller who has a cached answer waits for a newer one.
 ROUND = 128  # The idle names in memory, and those on disk, that one round of `_tidy` asks for.
 MIN_ROUND_SECONDS = 3
 _all: WeakSet["Records"] = WeakSet()
@@ -38,6 +38,7 @@ class Seen:
         refusal: Why it is not known whether there is such a name.
         is_saved: Whether it has served a reference, and so is on disk as well.
         is_outdated: Whether this process has changed the name since, or tried to.
+        damage: The error of each version whose file is corrupted or missing. It is tried again with the next answer.
     """
 
     stored: Stored | None
@@ -46,15 +47,32 @@ class Seen:
     refusal: str | None = None
     is_saved: bool = False
     is_outdated: bool = False
+    damage: dict[int, TILoaderError] = field(default_factory=dict)
+
+    @property
+    def data(self) -> bytes:
+        return self.stored.data if self.stored else b""
+
+    def digests(self) -> set[str]:
+        return self.record.digests() if self.record else set()
 
 
 class Records:
-    def __init__(self, root: Store, cache: DiskCache | None, refresh_seconds: float, timeout_seconds: float) -> None:
-        self.root, self.cache = root, cache
+    def __init__(
+        self,
+        root: Store,
+        cache: DiskCache | None,
+        refresh_seconds: float,
+        timeout_seconds: float,
+        patience_seconds: float,
+    ) -> None:
+        self.root, self.cache, self.memory = root, cache, Memory()
         self.refresh_seconds, self.timeout_seconds = refresh_seconds, timeout_seconds
-        self.outage = Outage(refresh_seconds, timeout_seconds)
+        self.patience_seconds = patience_seconds
+        self.outage = Outage(root, refresh_seconds, timeout_seconds)
         self._seen: Recent[Seen] = Recent(MAX_RECORDS)
         self._flights: Flights[Seen] = Flights(timeout_seconds)
+        self._failed: dict[Address, float] = {}  # When `_tidy` last asked in vain for each name in memory.
         self._tidying = Chore(max(refresh_seconds, MIN_ROUND_SECONDS))
         with _lock:
             _all.add(self)
@@ -75,7 +93,7 @@ class Records:
     def recent(self, address: Address, since: float, until: float, *, ride_out: bool) -> Seen:
         """What the store said after `since`. With `ride_out`, an older answer serves if no new one comes in time."""
         self._tidying.start(self._tidy)  # A forked child may find all that it needs in memory.
-        if fresh := self._fresh(address, since):
+        if fresh := self.fresh(address, since):
             return fresh
         old = self._seen.get(address) or self._saved(address, touch=True)
         spare = old if ride_out and old and (old.record or old.is_saved) else None
@@ -83,19 +101,20 @@ class Records:
             return spare
         flight = self._flights.join(
             address,
-            lambda: self._fresh(address, since) or self._fetch(address),  # Another flight may have just ended.
+            lambda: self.fresh(address, since) or self._fetch(address),  # Another flight may have just ended.
             self.late(address.namespace),
             max(since, self.outage.ended, old.asked if old else -math.inf),
         )
         try:
-            return flight.result(min(until, flight.started + PATIENCE) if spare else until)
+            return flight.result(min(until, flight.started + self.patience_seconds) if spare else until)
         except UnavailableError:
             if not spare:
                 raise
-            self.outage.suspect(self.store(address.namespace), flight.started)
+            self.outage.suspect(flight.started)
             return spare
 
-    def _fresh(self, address: Address, since: float) -> Seen | None:
+    def fresh(self, address: Address, since: float) -> Seen | None:
+        """What the store said after `since`, if that is in memory."""
         seen = self._seen.get(address)
         return seen if seen and seen.asked > since and not seen.is_outdated else None
 
@@ -136,6 +155,10 @@ class Records:
         self._remember(address, seen)
         if old and old.record and old.record is not seen.record and _lost_something(old.record, seen.record):
             self.scrub([address])
+            if seen.record and seen.record.purges != old.record.purges:
+                self._erase_for_others({address: seen})
+        elif old and stored is not known:
+            self._correct_disk(address, seen)
         return seen
 
     def _remember(self, address: Address, seen: Seen) -> None:
@@ -145,14 +168,31 @@ class Records:
     def save(self, address: Address, seen: Seen) -> None:
         """Keep an answer on disk, for a process that starts during an outage."""
         seen.is_saved = True
+        self._put(address, seen)
+
+    def _put(self, address: Address, seen: Seen) -> None:
+        def is_newest() -> bool:
+            return (self._seen.get(address) or seen).data == seen.data
+
         if self.cache:
-            self.cache.put_record(address, seen.stored or Stored(b""))
-            if seen.record and (newest := self.known(address)) and newest.purges > seen.record.purges:
-                self.scrub([address])  # The purge came in between.
+            self.cache.put_record(address, seen.stored or Stored(b""), is_newest)
+
+    def _correct_disk(self, address: Address, seen: Seen) -> None:
+        """Replace an earlier answer on disk, so that an outage cannot bring it back."""
+        if self.cache and self._differs(address, seen):
+            self.cache.drop_record(address)  # The write below may fail, as on a full disk.
+            if seen.digests():
+                self._put(address, seen)
+
+    def may_keep(self, address: Address, digest: str) -> bool:
+        """False once a purge of that file has been seen."""
+        seen = self._seen.get(address)
+        return seen is None or digest in seen.digests()
 
     def wrote(self, stored: Stored, record: Record) -> None:
         """The next change can start from this record without reading it."""
-        self._remember(record.address, Seen(stored, record, time.monotonic(), is_outdated=True))
+        self._remember(record.address, seen := Seen(stored, record, time.monotonic(), is_outdated=True))
+        self._correct_disk(record.address, seen)
 
     def expire(self, address: Address) -> None:
         """Make the next use of a name ask the store, and not trust a request that is already under way."""
@@ -166,58 +206,67 @@ class Records:
         found = {address: seen for address in addresses if (seen := self._seen.get(address))}
         for own in same:
             own._adopt(found)  # noqa: SLF001
+        self._erase_for_others(found)
+
+    def _erase_for_others(self, found: Mapping[Address, Seen]) -> None:
+        if self.cache:
+            self.cache.erase_for_others({at: (own.data, own.digests()) for at, own in found.items() if own.record})
 
     @property
     def _place(self) -> tuple[str | None, str]:
         return self.root.identity, self.root.location
 
     def _adopt(self, found: Mapping[Address, Seen]) -> None:
+        """The purge may have had other credentials, so only the records of names that were read before are taken."""
         for address, seen in found.items():
-            self._remember(address, Seen(seen.stored, seen.record, time.monotonic(), is_outdated=True))
+            old = self._seen.get(address) or self._saved(address, touch=False)
+            stored, record = (seen.stored, seen.record) if old and old.record else (None, None)
+            self._remember(address, Seen(stored, record, time.monotonic(), is_outdated=True))
         self.scrub(found)
 
     def scrub(self, addresses: Iterable[Address]) -> None:
         """Make memory and disk hold nothing of these names but what their newest records have."""
-        found = {address: seen for address in addresses if (seen := self._seen.get(address)) and not seen.refusal}
-        digests = {address: seen.record.digests() if seen.record else set() for address, seen in found.items()}
-        memory.keep_only({(self.store(a.namespace).location, a): own for a, own in digests.items()})
+        found = {address: seen for address in addresses if (seen := self._seen.get(address))}
+        digests = {address: seen.digests() for address, seen in found.items()}
+        self.memory.keep_only(digests)
         if not self.cache:
             return
         for address, seen in found.items():
-            if self._differs(address, seen):
-                self.cache.drop_record(address)  # The write below may fail, as on a full disk.
-                if seen.stored and digests[address]:
-                    self.cache.put_record(address, seen.stored)
+            self._correct_disk(address, seen)
         self.cache.keep_only(digests)
 
     def _differs(self, address: Address, seen: Seen) -> bool:
         """Whether the disk has another answer for this name."""
         saved = self.cache.record(address, touch=False) if self.cache else None
-        return saved is not None and saved.data != (seen.stored.data if seen.stored else b"")
+        return saved is not None and saved.data != seen.data
 
     def _tidy(self) -> None:
         """Ask for names that nobody uses any more, so that a purge reaches an idle worker too."""
         since = time.monotonic() - self._tidying.seconds
-        held = {address for location, address in memory.held() if location == self.store(address.namespace).location}
-        seen = dict(self._seen.items())
+        held, seen = self.memory.held(), dict(self._seen.items())
         for address, own in seen.items():
             if own.record and own.asked < since and address not in held:
                 self._seen.discard(address)
-        due = sorted(held, key=lambda address: seen[address].asked if address in seen else -math.inf)[:ROUND]
+        self._failed = {address: when for address, when in self._failed.items() if address in held}
+        asked = {address: seen[address].asked if address in seen else -math.inf for address in held}
+        due = sorted(held, key=lambda address: max(asked[address], self._failed.get(address, -math.inf)))[:ROUND]
         checked, refused = [], []
         for address in dict.fromkeys(due + (self.cache.next_addresses(ROUND) if self.cache else [])):
-            if self.outage.is_on:
-                break
             try:
                 if address not in seen or seen[address].asked <= since or self._differs(address, seen[address]):
                     self.current(address)
                 checked.append(address)
             except UnavailableError:
-                break
-            except TILoaderError:  # It cannot be served, and no purge of it would ever be seen.
+                self._failed[address] = time.monotonic()
+                if not self.outage.probe():  # Otherwise only this name fails, and must not shield the others.
+                    break
+            except AccessError:  # It cannot be served, and no purge of it would ever be seen.
+                self._remember(address, Seen(None, None, time.monotonic(), is_outdated=True))
+                checked.append(address)
+            except TILoaderError:  # The cause may pass, as an expired token does, so the disk keeps it.
                 refused.append(address)
         self.scrub(checked)
-        memory.keep_only({(self.store(address.namespace).location, address): () for address in refused})
+        self.memory.keep_only(dict.fromkeys(refused, ()))
 
 
 def _lost_something(old: Record, new: Record | None) -> bool:

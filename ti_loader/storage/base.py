@@ -83,6 +83,7 @@ class Store(Protocol):
 
     location: str
     identity: str | None  # What tells a remote store from all others. None for a local one.
+    caller: str  # What tells the credentials that it is read with from others. It holds no secret.
 
     @property
     def attempts(self) -> int:
@@ -102,6 +103,9 @@ class Store(Protocol):
 
     def tags(self, folder: str) -> dict[str, str]:
         """For the name of each object in a folder, a text that changes whenever the object does."""
+
+    def has_any(self, folder: str) -> bool:
+        """Whether anything is below a folder. It takes one request, however much there is."""
 
     def copies(self, key: str) -> list[Copy]:
         """All that is held under a key, or below it if it ends with a slash."""

@@ -13,10 +13,11 @@ from transformers import BatchEncoding
 
 from ti_loader.errors import BadValueError
 from ti_loader.pipeline import patches
-from ti_loader.pipeline.vocabulary import LOCK, RESERVED, Vocabulary, reserved_token
+from ti_loader.pipeline.vocabulary import LOCK, Vocabulary
 from ti_loader.prompts.calls import vectors_lost
 from ti_loader.prompts.lexicon import FIRST_PRIVATE_ID, Entry, Use, split
 from ti_loader.prompts.syntax import has_markup
+from ti_loader.prompts.words import RESERVED, reserved_token
 
 
 class Expanded(str):

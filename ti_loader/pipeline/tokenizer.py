@@ -8,19 +8,19 @@ from transformers.utils import to_py_obj
 
 from ti_loader.embedding import MAX_VECTORS, checked_trigger
 from ti_loader.errors import BadValueError
-from ti_loader.pipeline import expansion, patches, saved_tokens
+from ti_loader.pipeline import expansion, patches
 from ti_loader.pipeline.vocabulary import (
     ATTRIBUTE,
     LOCK,
-    RESERVED,
     Vocabulary,
     added_tokens,
     reserve,
-    reserved_token,
     words_of,
 )
+from ti_loader.prompts import saved_tokens
 from ti_loader.prompts.lexicon import FIRST_PRIVATE_ID, Entry, look_up
 from ti_loader.prompts.triggers import key_of
+from ti_loader.prompts.words import RESERVED, reserved_token
 
 _Base = CLIPTokenizer if TYPE_CHECKING else object
 # The options that transformers also takes by position.

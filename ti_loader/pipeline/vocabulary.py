@@ -11,7 +11,7 @@ from ti_loader.pipeline.table import Table
 from ti_loader.prompts import lexicon
 from ti_loader.prompts.lexicon import Entry, Lexicon, Use
 from ti_loader.prompts.syntax import NO_SYNTAX, Syntax
-from ti_loader.prompts.words import Words
+from ti_loader.prompts.words import RESERVED, Words, reserved_token
 from ti_loader.registry import Version
 from ti_loader.registry.references import References
 from ti_loader.threads.locks import fork_safe_lock
@@ -22,13 +22,6 @@ from ti_loader.threads.recent import Recent
 LOCK = fork_safe_lock()
 
 ATTRIBUTE = "ti_loader_vocabulary"
-# Each row that ti_loader owns has an added token, so that nobody else's token takes its id. These match only in upper
-# case. CLIP lowers all other text, so lowering a typed one makes it ordinary text that reads the same.
-RESERVED = "<TI#"
-
-
-def reserved_token(token_id: int) -> str:
-    return f"{RESERVED}{token_id}>"
 
 
 class Vocabulary:

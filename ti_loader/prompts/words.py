@@ -8,6 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import AddedToken, Tokenizer
 
+# Each row that ti_loader owns has an added token, so that nobody else's token takes its id. These match only in upper
+# case. CLIP lowers all other text, so lowering a typed one makes it ordinary text that reads the same.
+RESERVED = "<TI#"
+
+
+def reserved_token(token_id: int) -> str:
+    return f"{RESERVED}{token_id}>"
+
 
 class Words:
     """A tokenizer that knows no trigger, pads nothing and cuts nothing, so that threads can share it with no lock.

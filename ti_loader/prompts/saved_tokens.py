@@ -8,9 +8,9 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from ti_loader.errors import check_format
-from ti_loader.pipeline.vocabulary import RESERVED, reserved_token
 from ti_loader.prompts.lexicon import Entry
 from ti_loader.prompts.triggers import key_of
+from ti_loader.prompts.words import RESERVED, reserved_token
 
 STATE_KEY = "ti_loader"
 FORMAT = 1
@@ -81,8 +81,8 @@ def write(
     return Tokenizer.from_str(json.dumps(data)), {"format": FORMAT, "triggers": records}, live_ids
 
 
-def read(backend: Tokenizer, note: Mapping[str, Any]) -> tuple[Tokenizer, list[Entry]]:
-    """Undo `write`. A trigger whose tokens stock diffusers has changed since is left to diffusers."""
+def entries_in(backend: Tokenizer, note: Mapping[str, Any]) -> list[Entry]:
+    """The saved triggers. One whose tokens stock diffusers has changed since is left to diffusers."""
     check_format("The saved tokenizer", note.get("format"), FORMAT)
     entries = []
     for record in note["triggers"]:
@@ -93,6 +93,12 @@ def read(backend: Tokenizer, note: Mapping[str, Any]) -> tuple[Tokenizer, list[E
             aliases = filter(None, (record["alias"], *record.get("more_aliases", ())))
             names: Any = {"aliases": tuple(aliases), "row_triggers": tuple(record["row_triggers"])}
             entries.append(Entry(record["trigger"], key, table_ids=ids, saved=record["learned"], **names))
+    return entries
+
+
+def read(backend: Tokenizer, note: Mapping[str, Any]) -> tuple[Tokenizer, list[Entry]]:
+    """Undo `write`."""
+    entries = entries_in(backend, note)
     ours = {token for entry in entries for token in entry.table_ids}
     data = json.loads(backend.to_str())
     for token in data["added_tokens"]:

@@ -97,8 +97,8 @@ def test_a_newer_or_damaged_export_is_refused(pipe, tmp_path):
     data.write_bytes(bytes(data.stat().st_size))
     with pytest.raises(TILoaderError, match="damaged"):
         pipe.enable_onnx_text_encoder(tmp_path)
-    (path := tmp_path / "manifest.json").write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
-    with pytest.raises(TILoaderError, match="format version 2"):
+    (path := tmp_path / "manifest.json").write_text(json.dumps(json.loads(path.read_text()) | {"format": 3}))
+    with pytest.raises(TILoaderError, match="format version 3"):
         OnnxPromptEncoder(tmp_path)
 
 

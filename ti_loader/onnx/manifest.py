@@ -2,12 +2,12 @@
 
 import json
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
-from ti_loader.errors import NotFoundError, TILoaderError, check_format
+from ti_loader.errors import AccessError, NotFoundError, TILoaderError, check_format
+from ti_loader.onnx.names import INCOMING, MANIFEST_FILE
 
-FORMAT = 1
-MANIFEST_FILE = "manifest.json"
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Manifest:
         triggers: The embeddings that `input_ids` alone reaches.
         recipe: `"sd"` or `"sdxl"` if the graphs suffice to make what the pipeline takes.
         zero_negative: Whether the pipeline encodes a missing negative prompt as zeros.
+        files: The SHA-256 of each file, by its path in the folder. Format 1 lists none.
     """
 
     dtype: str
@@ -43,20 +44,38 @@ class Manifest:
     triggers: list[str] = field(default_factory=list)
     recipe: str | None = None
     zero_negative: bool = False
+    files: dict[str, str] = field(default_factory=dict, repr=False)
 
     def write(self, folder: Path) -> None:
         (folder / MANIFEST_FILE).write_text(json.dumps({"format": FORMAT} | asdict(self), indent=2))
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
+        """The manifest of the folder's export. One that is still being moved into place counts as there."""
         try:
-            fields = json.loads((folder / MANIFEST_FILE).read_bytes())
-            check_format(f"The export in {folder}", fields.pop("format"), FORMAT)
-            return cls(**fields | {"models": {name: Model(**item) for name, item in fields["models"].items()}})
+            return cls.from_file(folder / INCOMING / MANIFEST_FILE)
+        except NotFoundError:
+            return cls.from_file(folder / MANIFEST_FILE)
+
+    @classmethod
+    def from_file(cls, path: Path) -> "Manifest":
+        try:
+            fields = json.loads(path.read_bytes())
+            check_format(f"The export in {path.parent}", version := fields.pop("format"), FORMAT)
+            manifest = cls(**fields | {"models": {name: Model(**item) for name, item in fields["models"].items()}})
+            if not manifest.models or (version > 1 and not manifest.files):
+                raise ValueError("it lists no files")
+            # The next export removes what this one lists, so no name may lead out of the folder.
+            for name in (*manifest.models, *manifest.files.keys()):
+                if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
+                    raise ValueError(f"{name!r} is outside the folder")
         except (FileNotFoundError, NotADirectoryError) as error:
-            raise NotFoundError(f"{folder} holds no export. Make one with `ti-loader export`.") from error
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise TILoaderError(f"{folder / MANIFEST_FILE} is damaged ({error}). Export again.") from error
+            raise NotFoundError(f"{path.parent} holds no export. Make one with `ti-loader export`.") from error
+        except PermissionError as error:
+            raise AccessError(f"{path} may not be read by this user. Give read access to the whole export.") from error
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise TILoaderError(f"{path} is damaged ({error}). Export again, to a new folder.") from error
+        return manifest
 
 
 def tokenizer_of(model: str) -> str:

@@ -1,8 +1,12 @@
 """The names of an export's files, inputs and outputs, on which writing and running agree."""
 
+MANIFEST_FILE = "manifest.json"
 MODEL_FILE = "model.onnx"
 DATA_FILE = "model.onnx_data"
 PROBE_FILE = "probe.safetensors"
+CONFIG_FILE = "config.json"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+INCOMING = ".incoming"  # The subfolder that holds a finished export while its files move to their places.
 LEARNED = "learned_vectors"
 
 

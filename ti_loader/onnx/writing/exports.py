@@ -24,7 +24,7 @@ from ti_loader.onnx.running.session import Session, Tensors
 from ti_loader.onnx.writing import int8, models
 from ti_loader.onnx.writing.graph import FUSED, Graph
 from ti_loader.onnx.writing.layers import Outliers
-from ti_loader.onnx.writing.staging import staged
+from ti_loader.onnx.writing.staging import checksums, staged
 from ti_loader.onnx.writing.triton import write_model
 from ti_loader.pipeline import patches
 from ti_loader.pipeline.models import token_table, trunk
@@ -73,7 +73,7 @@ def export(pipe: Any, folder: str | os.PathLike[str], dtype: str = "float32", *,
                 write_model(stage, slot.role.name, slot.encoder.config.max_position_embeddings)
         zero_negative = bool(getattr(pipe, "config", {}).get("force_zeros_for_empty_prompt"))
         recipe = slots[0].recipe.name if slots[0].recipe.many_windows and hasattr(pipe, "unet") else None
-        manifest = Manifest(dtype, written, triggers, recipe, zero_negative)
+        manifest = Manifest(dtype, written, triggers, recipe, zero_negative, checksums(stage))
         manifest.write(stage)
     return manifest
 
@@ -92,7 +92,7 @@ def export_vision(clip_vision_model: Any, folder: str | os.PathLike[str], dtype:
     inputs = {"pixel_values": torch.randn(shape, generator=torch.Generator().manual_seed(0))}
     with staged(Path(folder).expanduser(), ["."]) as stage:
         model, _ = _write(twin, inputs, stage, dtype, lambda graph, outliers: models.vision(graph, twin, outliers))
-        manifest = Manifest(dtype, {".": model})
+        manifest = Manifest(dtype, {".": model}, files=checksums(stage))
         manifest.write(stage)
     return manifest
 

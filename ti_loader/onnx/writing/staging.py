@@ -1,5 +1,6 @@
 """An export appears whole or not at all, and replaces nothing but an earlier export."""
 
+import hashlib
 import shutil
 import uuid
 from collections.abc import Collection, Iterator
@@ -7,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ti_loader.errors import BadValueError
-from ti_loader.onnx.manifest import MANIFEST_FILE, Manifest, tokenizer_of
-from ti_loader.onnx.names import DATA_FILE, MODEL_FILE
+from ti_loader.onnx.manifest import Manifest, tokenizer_of
+from ti_loader.onnx.names import DATA_FILE, MANIFEST_FILE, MODEL_FILE
 from ti_loader.onnx.writing.triton import TRITON_FOLDER
 
 
@@ -42,3 +43,13 @@ def staged(folder: Path, models: Collection[str]) -> Iterator[Path]:
             path.rename(folder / path.name)
     finally:
         shutil.rmtree(stage, ignore_errors=True)
+
+
+def checksums(stage: Path) -> dict[str, str]:
+    """The SHA-256 of each file in a folder, as a manifest lists them."""
+    return {path.relative_to(stage).as_posix(): _checksum(path) for path in sorted(stage.rglob("*")) if path.is_file()}
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -12,6 +12,7 @@ from tests.support.oracle import assert_reads, assert_same, clip_pairs, encode, 
 from ti_loader import Registry, TILoaderError, attach
 from ti_loader.onnx import OnnxPromptEncoder, export
 from ti_loader.onnx.running.capture import CapturedSession
+from ti_loader.onnx.running.devices import Device
 
 CLOSE = 2e-5
 
@@ -28,9 +29,9 @@ def sessions(monkeypatch):
             self.runs = 0
             opened.append(self)
 
-        def run_with_iobinding(self, *args):
+        def run(self, *args):
             self.runs += 1
-            return super().run_with_iobinding(*args)
+            return super().run(*args)
 
     monkeypatch.setattr(ort, "InferenceSession", Counted)
     return opened
@@ -279,9 +280,10 @@ def test_the_fixed_buffers_of_cuda_graphs_on_the_cpu_provider(pipe, tmp_path):
     model = onnx.load(folder / "model.onnx", load_external_data=False)
     ids = pipe.tokenizer("a cat", padding="max_length", return_tensors="pt").input_ids
     ids[0, 1] = base
-    session = CapturedSession(model, folder, torch.device("cpu"), {"input_ids": ids, "learned_vectors": vectors(1)})
+    weights = (folder / "model.onnx_data").read_bytes()
+    session = CapturedSession(model, weights, Device("cpu"), {"input_ids": ids.numpy(), "learned_vectors": vectors(1)})
     inputs = [{"input_ids": ids.repeat(n, 1), "learned_vectors": vectors(1, seed=n)} for n in (1, 3, 4, 9)]
-    results = [session.run(each, ["last_hidden_state"])["last_hidden_state"] for each in inputs]
+    results = [torch.from_numpy(session.run(each, ["last_hidden_state"])["last_hidden_state"]) for each in inputs]
     assert_same(results, [expected(vectors(1, seed=n), "cat")[0].repeat(n, 1, 1) for n in (1, 3, 4, 9)], CLOSE)
 
 

@@ -95,8 +95,8 @@ BAD = [
     ({"prompt": ["a"] * 33}, 400, "limit is 64"),
     ({"prompt": "<big>" * 33}, 400, "limit is 64"),
     ({"prompt": "<baked>" * 257}, 400, "at most 256 triggers"),
-    ({"prompt": "<toys>"}, 404, "Did you mean 'toy'"),
-    ({"prompt": "<toy@9>"}, 404, "no version 9"),
+    ({"prompt": "<toys>"}, 404, "<toys> is not in the registry"),
+    ({"prompt": "<toy@9>"}, 404, "<toy@9> is not in the registry"),
     ({"prompt": "<sd1>"}, 400, "another model"),
 ]
 
@@ -155,7 +155,7 @@ def test_a_slow_read_holds_up_only_its_requests_and_the_queue_is_bounded(served)
 def test_an_outage_is_503_for_what_is_not_cached(served):
     served.proxy.fault = lambda _: Reply(0)
     try:
-        with pytest.raises(ConnectionError, match=r"503.*Cannot reach S3"):
+        with pytest.raises(ConnectionError, match=r"503.*registry cannot be reached"):
             served.client("<unseen>")
     finally:
         served.proxy.fault = lambda _: None

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ti_loader.cli import _options, _output
+from ti_loader.errors import BadValueError
 
 if TYPE_CHECKING:
     from ti_loader.onnx import Manifest
@@ -22,7 +23,8 @@ def register(commands: _options.Commands) -> None:
     parser.add_argument("folder", metavar="EXPORT", type=Path)
     _options.add_registry(parser)
     _options.add_syntax(parser)
-    parser.add_argument("--host", default="127.0.0.1", help="0.0.0.0 and :: need a key in TI_LOADER_API_KEY")
+    parser.add_argument("--host", default="127.0.0.1", help="any other needs --keys, or a key in TI_LOADER_API_KEY")
+    parser.add_argument("--keys", metavar="FILE", type=Path, help="JSON from each API key's SHA-256 to its namespace")
     parser.add_argument("--gpus", type=_options.count, default=0, help="how many to use (default: the CPU)")
     for name, kind, default, text in (
         ("--port", int, 8000, "the port"),
@@ -58,7 +60,10 @@ def export(arguments: Any) -> None:
 def serve(arguments: Any) -> None:
     """Serve an export over HTTP, with embeddings from a registry."""
     from ti_loader.serving import server
+    from ti_loader.serving.settings import Settings
 
+    if arguments.keys and arguments.namespace is not None:
+        raise BadValueError("--keys gives each key its namespace, so --namespace cannot go with it. Leave one out.")
     registry = _options.open_registry(arguments, refresh_seconds=arguments.refresh_seconds)
-    names = "host", "port", "gpus", "workers", "max_batch", "max_queue", "cache_size", "refresh_seconds", "syntax"
-    server.serve(arguments.folder, registry, **{name: getattr(arguments, name) for name in names})
+    names = "folder", "host", "port", "keys", "gpus", "workers", "max_batch", "max_queue", "cache_size", "syntax"
+    server.serve(Settings(registry=registry, **{name: getattr(arguments, name) for name in names}))

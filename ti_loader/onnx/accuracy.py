@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-import torch
+import numpy as np
+from numpy.typing import ArrayLike
 
 from ti_loader.errors import BadValueError
 
@@ -16,13 +17,14 @@ def check_dtype(dtype: object) -> str:
     return name
 
 
-def relative_error(found: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Tensor]) -> float:
+def relative_error(found: Mapping[str, ArrayLike], expected: Mapping[str, ArrayLike]) -> float:
     """The largest, over the outputs in `found`, of the root mean square of each position's relative error.
 
     Positions count equally, so that the huge values at the first cannot hide what happened to the others.
     """
-    errors = [
-        ((found[name].cpu().float() - expected[name]).norm(dim=-1) / expected[name].norm(dim=-1).clamp(min=1e-12))
-        for name in found
-    ]
-    return torch.stack([error.square().mean().sqrt() for error in errors]).nan_to_num(torch.inf).max().item()
+    worst = 0.0
+    for name in found:
+        ours, theirs = (np.asarray(outputs[name]).astype(np.float64) for outputs in (found, expected))
+        errors = np.linalg.norm(ours - theirs, axis=-1) / np.linalg.norm(theirs, axis=-1).clip(min=1e-12)
+        worst = max(worst, float(np.nan_to_num(np.sqrt(np.square(errors).mean()), nan=np.inf, posinf=np.inf)))
+    return worst

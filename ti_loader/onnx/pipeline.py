@@ -13,10 +13,12 @@ from filelock import FileLock
 from ti_loader.errors import BadValueError
 from ti_loader.onnx import weights
 from ti_loader.onnx.accuracy import check_dtype
-from ti_loader.onnx.manifest import FORMAT, Manifest
-from ti_loader.onnx.runner import Runner, output_names
+from ti_loader.onnx.folder import ExportFolder
+from ti_loader.onnx.manifest import FORMAT
+from ti_loader.onnx.runner import Runner
 from ti_loader.onnx.running.runtime import Runtime
-from ti_loader.onnx.running.session import usable_device
+from ti_loader.onnx.running.text_encoder import output_names
+from ti_loader.onnx.tensors import usable_device
 from ti_loader.onnx.writing.exports import export
 from ti_loader.pipeline.models import execution_device
 from ti_loader.pipeline.slots import make_room, require_slots
@@ -36,8 +38,8 @@ def enable(
         dtype = check_dtype(dtype or ("float16" if str(place).startswith("cuda") else "float32"))
         usable_device(place, dtype)
         folder = _cached_export(pipe, dtype, hashes)
-    path = Path(folder).expanduser()
-    manifest = Manifest.read(path)
+    opened = ExportFolder(folder)
+    path, manifest = opened.path, opened.manifest
     if dtype and check_dtype(dtype) != manifest.dtype:
         raise BadValueError(f"The export in {path} is {manifest.dtype}, not {dtype}. Export again, or leave dtype out.")
     for slot, kind, found in zip(slots, held, hashes, strict=True):
@@ -48,14 +50,12 @@ def enable(
             )
     with LOCK:
         make_room(slots, [1] * len(slots))  # Growing a table later would cost another hash of the weights.
-    runners = [
-        Runner(
-            slot.encoder, Runtime(path, slot.role.name, manifest, place, cache_size), manifest.models[slot.role.name]
-        )
-        for slot in slots
-    ]
-    for slot, runner in zip(slots, runners, strict=True):
-        runner.runtime.session(output_names(slot, slot.role.layers_left_out(None)) or [runner.pooled])
+    runners, where = [], usable_device(place, manifest.dtype)
+    for slot in slots:
+        role = slot.role
+        runner = Runner(slot.encoder, Runtime(opened, role.name, where, cache_size), manifest.models[role.name])
+        runner.runtime.session(output_names(role, runner.layers, role.layers_left_out(None)) or [runner.pooled])
+        runners.append(runner)
     for runner in runners:
         runner.stand_in_for(runner.encoder)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.clip.modeling_clip import CLIPTextModelOutput
@@ -13,16 +14,10 @@ from ti_loader.onnx import weights
 from ti_loader.onnx.deferred import Deferred
 from ti_loader.onnx.manifest import Model
 from ti_loader.onnx.names import hidden_state
-from ti_loader.onnx.running.runtime import Runtime, Window
+from ti_loader.onnx.running.runtime import Runtime, Wanted, Window
+from ti_loader.onnx.tensors import windows_of
 from ti_loader.pipeline import patches, rows
 from ti_loader.pipeline.models import Encoder, token_table
-from ti_loader.pipeline.slots import Slot
-
-
-def output_names(slot: Slot, left_out: int) -> list[str]:
-    """The outputs of the graph that an encoder's role reads: the states, and then the pooled vector."""
-    states = hidden_state(slot.encoder.config.num_hidden_layers - left_out) if left_out else "last_hidden_state"
-    return [name for name in (slot.role.states and states, slot.role.pooled) if name]
 
 
 class Runner(patches.StandIn):
@@ -68,7 +63,7 @@ class Runner(patches.StandIn):
             )
         config: Any = self.encoder.config
         ids = input_ids.reshape(-1, input_ids.shape[-1])
-        windows = self.runtime.windows(ids, attention_mask, partial(rows.read, self.encoder))
+        windows = windows_of(self.runtime, ids, attention_mask, partial(rows.read, self.encoder))
         results = _Results(self, windows, ids.device)
         fields: dict[str, Any]
         if config.output_hidden_states if output_hidden_states is None else output_hidden_states:
@@ -94,8 +89,9 @@ class _Results:
         self.known: dict[str, torch.Tensor] = {}
 
     def compute(self, names: Sequence[str]) -> dict[str, torch.Tensor]:
-        found = self.runner.runtime.run(self.windows, names)
-        self.known = {name: value.to(self.device, self.dtype) for name, value in found.items()} | self.known
+        rows, _ = self.runner.runtime.run([Wanted(window, tuple(names)) for window in self.windows])
+        for name, values in zip(names, zip(*rows, strict=True), strict=True):
+            self.known.setdefault(name, torch.from_numpy(np.array(values)).to(self.device, self.dtype))
         return self.known
 
     def deferred(self, name: str, shape: Sequence[int]) -> Any:

@@ -10,6 +10,7 @@ from ti_loader.pipeline import changes, expansion, patches
 from ti_loader.pipeline.models import execution_device, trunk
 from ti_loader.pipeline.slots import Slot
 from ti_loader.pipeline.vocabulary import LOCK, Vocabulary
+from ti_loader.prompts import calls
 from ti_loader.prompts.calls import EMPTY, Batch, Reader
 from ti_loader.prompts.conditioning import Encoded
 from ti_loader.prompts.lexicon import Use
@@ -75,10 +76,8 @@ def _refuse_halves(readers: Sequence[Reader]) -> None:
 
 
 def check_clip_skip(slots: Sequence[Slot], clip_skip: object) -> None:
-    clips = [slot for slot in slots if slot.role.kind != "t5" and slot.role.states]
-    depths = [slot.encoder.config.num_hidden_layers - slot.role.layers_left_out(0) for slot in clips]
-    if clip_skip is not None and depths and (type(clip_skip) is not int or not 0 <= clip_skip <= min(depths)):
-        raise BadValueError(f"clip_skip is {clip_skip!r}. Pass 0 to {min(depths)}, or None.")
+    clips = [slot for slot in slots if slot.role.kind != "t5"]
+    calls.check_clip_skip(clip_skip, {slot.role: slot.encoder.config.num_hidden_layers for slot in clips})
 
 
 def inputs_of(slot: Slot, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:

@@ -5,6 +5,7 @@ All three lay entries over what is loaded. None of them gets a row of the token 
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 from diffusers.guiders import BaseGuidance
@@ -16,7 +17,7 @@ from ti_loader.pipeline.slots import Slot
 from ti_loader.pipeline.vocabulary import ATTRIBUTE, LOCK, Vocabulary
 from ti_loader.prompts.lexicon import Lexicon
 from ti_loader.registry import Registry
-from ti_loader.registry.references import References
+from ti_loader.registry.references import References, tensor_entries
 from ti_loader.sources import Reading
 
 T = TypeVar("T")
@@ -48,7 +49,8 @@ def scope(slots: Sequence[Slot], reading: Reading, *, shadow: bool) -> Iterator[
 
 
 def use_registry(slots: Sequence[Slot], registry: Registry | None, max_loaded: int) -> None:
-    references = None if registry is None else References(registry, [slot.socket for slot in slots], max_loaded)
+    entries_of = partial(tensor_entries, [slot.socket for slot in slots])
+    references = None if registry is None else References(registry, entries_of, max_loaded)
     with LOCK:
         for index, slot in enumerate(slots):
             slot.vocabulary.references = (references, index) if references else None

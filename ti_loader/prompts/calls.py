@@ -100,6 +100,15 @@ def texts_of(value: object, name: str, count: int | None = None) -> list[str]:
     return list(texts)
 
 
+def check_clip_skip(clip_skip: object, layers: Mapping[Role, int]) -> None:
+    """Refuse a `clip_skip` that goes back past the first layer. `layers` tells how many each CLIP encoder has."""
+    if clip_skip is None:
+        return
+    depths = [count - role.layers_left_out(0) for role, count in layers.items() if role.states]
+    if depths and (type(clip_skip) is not int or not 0 <= clip_skip <= min(depths)):
+        raise BadValueError(f"clip_skip is {clip_skip!r:.60}. Give 0 to {min(depths)}, or leave it out.")
+
+
 def plan_call(
     recipe: Recipe,
     readers: Sequence[Reader],

@@ -39,7 +39,7 @@ def weighted(batch: Batch, states: Any, empty: Any, xp: ModuleType) -> Any:
             limit, ratio = xp.asarray(reach, device=states.device), after / xp.where(is_sound, before, 1)
             is_sound = is_sound & (ratio <= limit) & (ratio * limit >= 1)
         result = result * xp.where(is_sound, before / xp.where(is_sound, after, 1), 1)
-    whole = states + 0  # The states may be a cache's.
+    whole = states[list(range(len(states)))]  # A copy, since the states may be a cache's.
     whole[rows] = _as(result, states.dtype)
     return whole
 

@@ -37,9 +37,11 @@ class Reader:
         self._downloads: Flights[bytes] = Flights(records.timeout_seconds)
         self._misses: Recent[float] = Recent(MAX_RECORDS)  # When each reference was first found to lead nowhere.
         self._warned = -math.inf
+        self.stale_answers = 0  # How many references were resolved from a record past its age.
         records.memory.watch(self._blobs)
 
-    def resolve(self, namespace: str | None, reference: Reference, until: float) -> Version:
+    def resolve(self, namespace: str | None, reference: Reference, until: float, *, suggest: bool = True) -> Version:
+        """Without `suggest`, the error for an unknown name has no message, and costs no search for similar ones."""
         now = time.monotonic()
         since = now - self.records.refresh_seconds
         with suppress(NotFoundError):
@@ -50,6 +52,8 @@ class Reader:
         try:
             return self._resolve(namespace, reference, since, until, ride_out=False)
         except _Unknown:
+            if not suggest:
+                raise
             raise self.unknown(Address(namespace, reference.name), _reach(namespace)) from None
 
     def at_hand(self, namespace: str | None, reference: Reference) -> Version | None:
@@ -75,14 +79,15 @@ class Reader:
                 raise MissingOrForbiddenError(seen.refusal)
             if seen.record and (own is None or _answers_for(seen.record, reference.selector)):
                 version = seen.record.select(reference.selector)
-                self._served(version, path, reference.selector, since)
+                self.stale_answers += self._served(version, path, reference.selector, since)
                 return version
         for seen in path.values():
             if seen.record:
                 seen.record.select(reference.selector)  # It says that the name was purged.
         raise _Unknown
 
-    def _served(self, version: Version, path: dict[Address, Seen], selector: int | str, since: float) -> None:
+    def _served(self, version: Version, path: dict[Address, Seen], selector: int | str, since: float) -> bool:
+        """Keep on disk the records that led to a version. If one is past its age, warn and return True."""
         is_old = False
         for address, seen in path.items():
             is_old = is_old or seen.asked < since or seen.is_outdated
@@ -91,6 +96,7 @@ class Reader:
                 self.hints.add(version.namespace, version.name)
         if is_old:
             self._warn(version, selector)
+        return is_old
 
     def _warn(self, version: Version, selector: int | str) -> None:
         """A server may serve any number of versions in an outage, so those share one warning."""

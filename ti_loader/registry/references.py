@@ -1,8 +1,9 @@
 """Registry references in prompts: `<name>`, `<name@3>` and `<name@prod>`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import copy
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 from ti_loader.errors import BadValueError
 from ti_loader.prompts import triggers
@@ -10,17 +11,19 @@ from ti_loader.prompts.entries import entries_for
 from ti_loader.prompts.lexicon import Entry, Use
 from ti_loader.prompts.recipes import Socket
 from ti_loader.registry import Registry, Version, memory
+from ti_loader.registry.files import embedding_of
 from ti_loader.registry.names import find_references, parse, trigger_for
-from ti_loader.registry.reader import Reader, with_version
-from ti_loader.registry.registry import with_one_deadline
+from ti_loader.registry.reader import with_version
+from ti_loader.registry.registry import reader_of
 from ti_loader.threads.parallel import each
 from ti_loader.threads.recent import Recent
 
 MAX_LOADED = 256
-Loaded = tuple[Version, list[Entry]]  # With an entry for each socket.
+Loaded = tuple[Version, list[Entry]]  # With an entry for each encoder.
+Place = tuple[int, int, str]  # Where a reference starts and ends in a text, and what is inside its brackets.
 
 
-def unclaimed(text: str, uses: Sequence[Use]) -> Iterator[tuple[int, int, str]]:
+def unclaimed(text: str, uses: Sequence[Use]) -> Iterator[Place]:
     """The references in a text, but for those that a loaded trigger covers."""
     covered = bytearray(len(text))
     for use in uses:
@@ -30,72 +33,89 @@ def unclaimed(text: str, uses: Sequence[Use]) -> Iterator[tuple[int, int, str]]:
             yield start, end, reference
 
 
+def with_references(text: str, uses: list[Use], places: Sequence[Place], entries: Mapping[str, Entry]) -> list[Use]:
+    """The uses of loaded triggers in a text, together with those of the references at these places."""
+    found = [Use(start, end, text[start:end], entries[name], entries[name].rows) for start, end, name in places]
+    return triggers.longest(uses + found, len(text)) if uses else found
+
+
+def tensor_entries(sockets: Sequence[Socket], version: Version, data: bytes) -> list[Entry]:
+    """A version's file as entries for a pipeline's encoders."""
+    embedding = replace(embedding_of(version, data), trigger=f"<{version.reference}>", alias=None, more_aliases=())
+    entries = entries_for(embedding, sockets)
+    for entry in entries:
+        entry.spelling = trigger_for(version.name)
+    return entries
+
+
 class References:
-    """Turns references into entries for a pipeline's encoders, and keeps the most recently used in memory.
+    """Turns references into entries, and keeps the most recently used in memory.
 
     The entries go into no token table, and a copy or a pickle of this object holds none of them. A purge
     takes them out.
+
+    Args:
+        entries_of: Makes an entry for each encoder from a version and its file.
     """
 
-    def __init__(self, registry: Registry, sockets: Sequence[Socket], max_loaded: int = MAX_LOADED) -> None:
+    def __init__(
+        self, registry: Registry, entries_of: Callable[[Version, bytes], list[Entry]], max_loaded: int = MAX_LOADED
+    ) -> None:
         if not isinstance(registry, Registry):
             raise BadValueError(f"Expected a Registry, not a {type(registry).__name__}. Pass Registry(location).")
         if type(max_loaded) is not int or max_loaded < 1:
             raise BadValueError(f"max_loaded is {max_loaded!r}. Pass 1 or more.")
-        self.registry, self.sockets = registry, sockets
+        self.registry, self._entries_of = registry, entries_of
         self._loaded: Recent[list[Entry]] = Recent(max_loaded)
 
-    @property
-    def _reader(self) -> Reader | None:
-        """None in a server's worker, whose registry has no store and holds only what came with the request."""
-        return getattr(self.registry, "_reader", None)
+    def namespace(self, name: str) -> "References":
+        """The references of one namespace. They share this object's memory."""
+        own = copy.copy(self)
+        own.registry = self.registry.namespace(name)
+        return own
 
     def added_to(self, text: str, uses: list[Use], socket: int, versions: dict[str, Version]) -> list[Use]:
         """The uses of loaded triggers in `text`, and those of its references, for the encoder of one socket.
 
         `versions` notes what each reference stood for. Texts and encoders that share it get the same versions.
+        What is not in memory is fetched at the same time, under one deadline.
         """
         if not (places := list(unclaimed(text, uses))):
             return uses
-        found, loaded = [], self._together([reference for _, _, reference in places], versions)
-        for start, end, reference in places:
-            versions[reference], entries = loaded[reference]
-            entry = entries[socket]
-            found.append(Use(start, end, text[start:end], entry, entry.rows))
-        return triggers.longest(uses + found, len(text)) if uses else found
+        every = dict.fromkeys(reference for _, _, reference in places)
+        loaded = {name: found for name in every if (found := self.at_hand(name, versions.get(name)))}
+        if missing := [name for name in every if name not in loaded]:
+            until = self.deadline()
+            loaded.update(zip(missing, each(lambda n: self.load(n, until, versions.get(n)), missing), strict=True))
+        versions.update({name: version for name, (version, _) in loaded.items()})
+        return with_references(text, uses, places, {name: entries[socket] for name, (_, entries) in loaded.items()})
 
-    def _together(self, references: list[str], versions: Mapping[str, Version]) -> dict[str, Loaded]:
-        """What is not in memory is fetched at the same time, under one deadline."""
-        loaded, missing = {}, []
-        for reference in dict.fromkeys(references):
-            version = versions.get(reference) or self._at_hand(reference)
-            if version and (entries := self._loaded.get(memory.key_of(version))):
-                loaded[reference] = version, entries
-            else:
-                missing.append(reference)
-        if missing:
-            load = partial(self._load, with_one_deadline(self.registry), versions)
-            loaded.update(zip(missing, each(load, missing) if self._reader else map(load, missing), strict=True))
-        return loaded
+    def deadline(self) -> float:
+        """When reads that begin now must end, as a time of `time.monotonic`."""
+        return time.monotonic() + reader_of(self.registry)[0].records.timeout_seconds
 
-    def _at_hand(self, reference: str) -> Version | None:
-        reader = self._reader
-        return reader.at_hand(self.registry._namespace, parse(reference)) if reader else None  # noqa: SLF001
+    def at_hand(self, reference: str, version: Version | None = None) -> Loaded | None:
+        """What `load` would give, if it needs no request and no disk for that."""
+        reader, namespace = reader_of(self.registry)
+        version = version or reader.at_hand(namespace, parse(reference))
+        entries = version and self._loaded.get(memory.key_of(version))
+        return (version, entries) if version and entries else None
 
-    def _load(self, registry: Registry, versions: Mapping[str, Version], reference: str) -> Loaded:
-        if version := versions.get(reference):
-            return version, self._entries(registry, version)
-        return with_version(partial(registry.resolve, reference), partial(self._entries, registry))
+    def load(self, reference: str, until: float, version: Version | None = None, *, suggest: bool = True) -> Loaded:
+        """The version that a reference stands for, unless that is given, and its entries."""
+        if version:
+            return version, self._entries(version, until)
+        reader, namespace = reader_of(self.registry)
+        return with_version(
+            lambda: reader.resolve(namespace, parse(reference), until, suggest=suggest),
+            lambda found: self._entries(found, until),
+        )
 
-    def _entries(self, registry: Registry, version: Version) -> list[Entry]:
-        key = memory.key_of(version)
+    def _entries(self, version: Version, until: float) -> list[Entry]:
+        key, (reader, _) = memory.key_of(version), reader_of(self.registry)
         if loaded := self._loaded.get(key):
             return loaded
         # No lock is held here: the registry shares one download, and its failure, between concurrent callers.
-        embedding = replace(registry.fetch(version), trigger=f"<{version.reference}>", alias=None, more_aliases=())
-        entries = entries_for(embedding, self.sockets)
-        for entry in entries:
-            entry.spelling = trigger_for(version.name)
-        if self._reader:
-            self._reader.records.memory.watch(self._loaded)
+        entries = self._entries_of(version, reader.download(version, until))
+        reader.records.memory.watch(self._loaded)
         return self._loaded.update(key, lambda first: first or entries)

@@ -53,7 +53,6 @@ class Registry:
 
     _root: "Registry | None" = None  # Only a namespace has these two.
     _namespace: str | None = None
-    _started: float | None = None  # Only a copy whose reads share one deadline has this, the time of its start.
 
     def __init__(
         self,
@@ -177,7 +176,7 @@ class Registry:
         return reading, report
 
     def _deadline(self) -> float:
-        return (self._started or time.monotonic()) + self._records.timeout_seconds
+        return time.monotonic() + self._records.timeout_seconds
 
     def resolve(self, reference: str) -> Version:
         """The version that `name`, `name@3` or `name@prod` stands for. Raises `NotFoundError` if there is none."""
@@ -303,7 +302,6 @@ class Registry:
         return surveys.names(self._reader, self._namespace, deleted=deleted)
 
 
-def with_one_deadline(registry: Registry) -> Registry:
-    """A copy for one prompt or request. All its reads together get `timeout_seconds`, from now."""
-    vars(own := copy.copy(registry)).update(_started=time.monotonic())
-    return own
+def reader_of(registry: Registry) -> tuple[Reader, str | None]:
+    """What a registry reads through, and its namespace."""
+    return registry._reader, registry._namespace  # noqa: SLF001

@@ -4,16 +4,18 @@ import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
-import torch
 import urllib3
 
 from ti_loader.errors import UnavailableError
-from ti_loader.formats.tensor_file import TensorFile
 from ti_loader.serving import protocol
 
+if TYPE_CHECKING:
+    import torch
 
-class Encoded(dict[str, torch.Tensor]):
+
+class Encoded(dict[str, "torch.Tensor"]):
     """Keyword arguments for `pipe(**...)`. `versions` gives the version that each reference stood for."""
 
     versions: dict[str, int]
@@ -49,6 +51,8 @@ class Client:
         syntax: str | None = None,
     ) -> Encoded:
         """The tensors, on the CPU and in the export's dtype. With no `syntax`, the server's `--syntax` applies."""
+        from ti_loader.formats.tensor_file import TensorFile  # The server shares this package, and has no PyTorch.
+
         fields = {"prompt": prompt, "negative_prompt": negative_prompt, "clip_skip": clip_skip}
         fields |= {} if syntax is None else {"syntax": syntax}
         try:

@@ -10,6 +10,7 @@ VERSIONS_KEY = "versions"  # In the reply's safetensors metadata, as JSON.
 MAX_BODY = 64 << 10
 MAX_WINDOWS = 64  # Of one request, negative prompts included.
 MAX_TRIGGERS = 256
+QUEUE_SECONDS = 60  # How long a request may wait for its turn.
 
 _ERRORS: dict[int, type[TILoaderError]] = {
     400: BadValueError,
@@ -19,6 +20,14 @@ _ERRORS: dict[int, type[TILoaderError]] = {
     503: UnavailableError,
     504: UnavailableError,
 }
+
+
+class Refusal(Exception):
+    """An answer other than 200. Its message goes to the caller, so it names nothing of the server or other callers."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(status, message)
+        self.status, self.message = status, message
 
 
 def status_of(error: TILoaderError) -> int:

@@ -1,65 +1,151 @@
-"""Starting the server."""
+"""Starting the server's workers, and seeing that they all stop together."""
 
+import logging
+import multiprocessing
 import os
+import shutil
 import signal
-from pathlib import Path
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 
 from ti_loader.errors import BadValueError, TILoaderError, needs_extra
-from ti_loader.registry import Registry
+from ti_loader.onnx.folder import ExportFolder
 from ti_loader.serving import protocol
+from ti_loader.serving.keys import Keys
+from ti_loader.serving.settings import METRICS_VARIABLE, STOP_SECONDS, Settings
 
 with needs_extra("serve"):
-    import litserve
+    from ti_loader.onnx.running.conditioner import recipe_of
+    from ti_loader.onnx.running.devices import usable_device
+    from ti_loader.serving import worker
 
-    from ti_loader.onnx.manifest import tokenizer_of
-    from ti_loader.onnx.prompt_encoder import read_manifest
-    from ti_loader.onnx.running.session import usable_device
-    from ti_loader.serving.front import Front
-    from ti_loader.serving.worker import Worker
-
-LOOPBACK = "127.0.0.1"
-_HOSTS = (LOOPBACK, "0.0.0.0", "::")  # LitServe takes no others.
+LOOPBACK = ("127.0.0.1", "::1")
+_KILL_SECONDS = STOP_SECONDS + 4  # After this, a worker that was told to stop is killed.
+_log = logging.getLogger(__name__)
 
 
-def serve(
-    folder: Path,
-    registry: Registry,
-    *,
-    host: str,
-    port: int,
-    gpus: int,
-    workers: int,
-    max_batch: int,
-    max_queue: int,
-    cache_size: int,
-    refresh_seconds: float,
-    syntax: str | None,
-) -> None:
-    """Serve until interrupted or terminated. `workers` is for each GPU, or for the CPU if there are none."""
-    api_key = os.environ.get(protocol.KEY_VARIABLE)
-    if host != LOOPBACK and not api_key:
-        raise BadValueError(f"Other machines could reach {host}, so it needs an API key. Set {protocol.KEY_VARIABLE}.")
-    if host not in _HOSTS or not 1024 <= port <= 65535:
-        raise BadValueError(f"Cannot listen on {host} port {port}. Use {' or '.join(_HOSTS)}, and a port from 1024.")
-    manifest = read_manifest(folder)
-    usable_device(f"cuda:{gpus - 1}" if gpus else "cpu", manifest.dtype)
-    tokenizer = tokenizer_of(next(iter(manifest.models)))
-    front = Front(folder / tokenizer, registry, api_key, max_queue, syntax)
-    worker = Worker(
-        folder,
-        max_batch=max_batch,
-        workers=workers * max(1, gpus),
-        cache_size=cache_size,
-        refresh_seconds=refresh_seconds,
-    )
-    place = {"accelerator": "cuda" if gpus else "cpu", "devices": max(1, gpus), "workers_per_device": workers}
-    server = litserve.LitServer(worker, **place, timeout=60, disable_openapi_url=True)
-    server.app.state.front = front
-    server.app.user_middleware.clear()  # Its gzip would take longer than the encoding, and save a tenth.
-    server.app.middleware("http")(front.guard)
-    server.app.get("/metrics")(front.metrics)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # LitServe stops its processes on an interrupt only.
+def serve(settings: Settings) -> None:
+    """Serve until interrupted or terminated. Raises `TILoaderError` if it cannot start, or once a worker has failed."""
+    if Keys(settings.keys, os.environ.get(protocol.KEY_VARIABLE)).is_open and settings.host not in LOOPBACK:
+        raise BadValueError(
+            f"Other machines could reach {settings.host}, so it needs an API key. Set {protocol.KEY_VARIABLE}, or "
+            "give --keys."
+        )
+    export = ExportFolder(settings.folder)  # Every worker gets this one's manifest, and so the same weights.
+    recipe_of(export)
+    usable_device(settings.devices[0], export.manifest.dtype)
+    _set_up_process()
+    with _bound(settings.host, settings.port) as listener, suppress(KeyboardInterrupt):
+        if len(settings.devices) == 1:
+            worker.work(settings, export, settings.devices[0], listener, lambda: _announce(listener))
+        else:
+            _supervise(settings, export, listener)
+
+
+def _set_up_process() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    _log.setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """A socket that does not listen yet, so that connections are refused until every worker is ready."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     try:
-        server.run(host, port, num_api_servers=1, generate_client_file=False, access_log=False)
-    except (RuntimeError, EOFError, ConnectionError) as error:
-        raise TILoaderError("A worker failed, and the server has stopped. The log above has the cause.") from error
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+    except (OSError, OverflowError) as error:
+        listener.close()
+        raise BadValueError(f"Cannot listen on {host} port {port} ({error}). Give another --host or --port.") from error
+    return listener
+
+
+def _announce(listener: socket.socket) -> None:
+    listener.listen()
+    _log.info("Serving on %s port %d.", *listener.getsockname()[:2])
+
+
+def _supervise(settings: Settings, export: ExportFolder, listener: socket.socket) -> None:
+    """Run a process for each worker. They share the socket, and each has its own queue and caches."""
+    context, children, pipes = multiprocessing.get_context("spawn"), [], []
+    with tempfile.TemporaryDirectory(prefix="ti_loader_metrics_") as os.environ[METRICS_VARIABLE]:
+        try:
+            for device in settings.devices:
+                ours, theirs = context.Pipe()
+                child = context.Process(target=_child, args=(settings, export, device, listener, theirs))
+                child.start()
+                theirs.close()
+                children.append(child)
+                pipes.append(ours)
+            _wait_until_ready(pipes)
+            _announce(listener)
+            listener.close()  # Otherwise connections would queue up here while the workers stop.
+            for pipe in pipes:
+                pipe.send(None)
+            wait([child.sentinel for child in children])
+            if not any(child.exitcode == 0 for child in children):  # A signal may reach a worker before this process.
+                raise TILoaderError("A worker has died, so the server has stopped. The log above may have the cause.")
+        finally:
+            _stop(children)
+
+
+def _wait_until_ready(pipes: list["Connection[object, object]"]) -> None:
+    """Each worker sends None once it is ready, or else its error."""
+    loading = set(pipes)
+    while loading:
+        wait(loading)
+        for pipe in [pipe for pipe in loading if pipe.poll()]:
+            try:
+                error = pipe.recv()
+            except (EOFError, ConnectionError):
+                error = "A worker died while it was loading. The log above may have the cause."
+            if error:
+                raise TILoaderError(error)
+            loading.remove(pipe)
+
+
+def _stop(children: Sequence[BaseProcess]) -> None:
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.SIG_IGN)
+    for child in children:
+        child.terminate()
+    deadline = time.monotonic() + _KILL_SECONDS
+    for child in children:
+        child.join(max(0, deadline - time.monotonic()))
+        child.kill()
+        child.join()
+
+
+def _child(
+    settings: Settings, export: ExportFolder, device: str, listener: socket.socket, pipe: "Connection[object, object]"
+) -> None:
+    def wait_for_the_others() -> None:
+        pipe.send(None)
+        pipe.recv()
+
+    with suppress(KeyboardInterrupt, EOFError, ConnectionError):
+        _set_up_process()
+        threading.Thread(target=_follow_parent, daemon=True).start()
+        try:
+            worker.work(settings, export, device, listener, wait_for_the_others)
+        except TILoaderError as error:
+            pipe.send(str(error))
+            sys.exit(1)
+
+
+def _follow_parent() -> None:
+    """Stop this worker once its parent is gone, however that ended."""
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    shutil.rmtree(os.environ[METRICS_VARIABLE], ignore_errors=True)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_KILL_SECONDS)
+    os._exit(1)

@@ -1,93 +1,95 @@
-"""The encoding side: one process for each device, with no access to the registry."""
+"""One process of the server. It opens the export, and answers HTTP until it is stopped or its encoder fails."""
 
-import json
+import asyncio
 import logging
-from pathlib import Path
-from typing import Annotated, Any
+import os
+import socket
+import time
+from collections.abc import Callable
 
-import litserve
-import safetensors.torch
-import torch
-from fastapi import Depends, Request, Response
+import onnxruntime
+import uvicorn
 
-from ti_loader.errors import BadValueError, TILoaderError
-from ti_loader.onnx.prompt_encoder import Job, OnnxPromptEncoder
-from ti_loader.registry import Registry, Version
+from ti_loader.onnx.folder import ExportFolder
+from ti_loader.onnx.running.conditioner import Conditioner
+from ti_loader.onnx.running.devices import usable_device
 from ti_loader.serving import protocol
-from ti_loader.serving.front import BATCH_HEADER, Work, refusal
-from ti_loader.threads.chores import Chore
+from ti_loader.serving.app import App
+from ti_loader.serving.connections import Connection
+from ti_loader.serving.keys import Keys
+from ti_loader.serving.settings import STOP_SECONDS, Settings
+
+IDLE_SECONDS = 75  # Longer than a load balancer's usual 60, so that it is the one to close a connection.
+LAST_CALL_SECONDS = 1  # For which open connections may still bring a request, once the worker is stopping.
 
 
-class _Delivered(Registry):
-    """The embeddings that came with the request at hand."""
-
-    def __init__(self) -> None:
-        self.location = "the registry"
-        self.embeddings: dict[str, tuple[Version, bytes]] = {}
-
-    def resolve(self, reference: str) -> Version:
-        if reference not in self.embeddings:
-            raise BadValueError(f"<{reference}> is a trigger of only one of the export's encoders. Export again.")
-        return self.embeddings[reference][0]
-
-    def download(self, version: Version) -> bytes:
-        return next(data for found, data in self.embeddings.values() if found is version)
-
-
-async def _admitted(request: Request) -> Any:
-    return await request.app.state.front.admit(request)
+def work(
+    settings: Settings, export: ExportFolder, device: str, listener: socket.socket, wait: Callable[[], object]
+) -> None:
+    """Serve on a bound socket. `wait` is called once the worker is ready, before it listens."""
+    keys = Keys(settings.keys, os.environ.get(protocol.KEY_VARIABLE))
+    place = usable_device(device, export.manifest.dtype, max(1, _cores() // len(settings.devices)))
+    if place.kind == "cuda":
+        onnxruntime.preload_dlls()  # It finds CUDA's libraries among NVIDIA's wheels.
+    app = App(settings, keys, export, Conditioner(export, place, settings.cache_size))
+    wait()
+    _Server(app).run([listener])
+    if app.batcher.failure:
+        logging.getLogger(__name__).error("The encoder has failed, so the server has stopped. %s", app.batcher.failure)
+        os._exit(1)  # An ordinary exit would wait for the encoder's thread, which may hang.
 
 
-class Worker(litserve.LitAPI):  # type: ignore[misc]
-    """A refusal is returned as a reply, because LitServe fails a whole batch on an error that is raised."""
-
-    def __init__(self, folder: Path, *, max_batch: int, workers: int, cache_size: int, refresh_seconds: float) -> None:
-        # With a timeout of 0, LitServe would poll its queue without a pause.
-        super().__init__(api_path=protocol.PATH, max_batch_size=max_batch, batch_timeout=0.002)
-        self.folder, self.workers, self.cache_size = folder, workers, cache_size
-        self.refresh_seconds = refresh_seconds
-
-    def setup(self, device: str) -> None:
-        torch.set_num_threads(max(1, torch.get_num_threads() // self.workers))
-        self._encoder = OnnxPromptEncoder(self.folder, device=device, cache_size=self.cache_size)
-        self._delivered = _Delivered()
-        self._forget()
-        Chore(max(1, self.refresh_seconds)).start(self._forget)
-
-    def _forget(self) -> None:
-        """A worker hears of no purge, so it starts afresh as often as the registry is asked again."""
-        self._encoder.use_textual_inversion_registry(self._delivered)
-
-    def decode_request(self, request: Annotated[Work, Depends(_admitted)]) -> Job | Response:
-        self._delivered.embeddings = request.embeddings
-        try:
-            return self._encoder.prepare(**request.fields, max_windows=protocol.MAX_WINDOWS)
-        except TILoaderError as error:
-            return refusal(protocol.status_of(error), str(error))
-        except Exception:
-            logging.getLogger(__name__).exception("A request could not be prepared.")
-            return refusal(500, "This request could not be prepared. The server's log has the cause.")
-        finally:
-            self._delivered.embeddings = {}
-
-    def batch(self, items: list[Job | Response]) -> list[Job | Response]:
-        return items
-
-    def predict(self, items: Any) -> Any:
-        if not isinstance(items, list):  # With a largest batch of 1, LitServe makes no list.
-            return self.predict([items])[0]
-        jobs = [item for item in items if isinstance(item, Job)]
-        results = iter(self._encoder.run(jobs))
-        return [_reply(next(results), item, len(jobs)) if isinstance(item, Job) else item for item in items]
-
-    def unbatch(self, replies: list[Response]) -> list[Response]:
-        return replies
-
-    def encode_response(self, reply: Response) -> Response:
-        return reply
+def _cores() -> int:
+    if (chosen := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        return int(chosen)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _reply(tensors: dict[str, torch.Tensor], job: Job, batch: int) -> Response:
-    own = {name: value.to("cpu", copy=True) for name, value in tensors.items()}
-    body = safetensors.torch.save(own, {protocol.VERSIONS_KEY: json.dumps(job.versions)})
-    return Response(body, media_type="application/octet-stream", headers={BATCH_HEADER: str(batch)})
+class _Server(uvicorn.Server):
+    def __init__(self, app: App) -> None:
+        config = uvicorn.Config(
+            app,
+            http=Connection,
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            proxy_headers=False,
+            server_header=False,
+            access_log=False,
+            log_config=None,
+            timeout_keep_alive=IDLE_SECONDS,
+            timeout_graceful_shutdown=STOP_SECONDS,
+        )
+        super().__init__(config)
+        self._app = app
+
+    async def main_loop(self) -> None:
+        self._watching = asyncio.create_task(self._watch())  # It goes on during the shutdown.
+        await super().main_loop()
+
+    async def _watch(self) -> None:
+        while True:
+            now, app = time.monotonic(), self._app
+            for connection in list(self.server_state.connections):
+                assert isinstance(connection, Connection)
+                connection.watch(now, is_memory_short=app.memory.is_short)
+            app.batcher.watch()
+            app.metrics.count_stale()
+            self.should_exit = self.should_exit or bool(app.batcher.failure)
+            await asyncio.sleep(0.25)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Refuse new connections at once. Closing an open one could lose a request that is on its way."""
+        if self._app.batcher.failure:
+            await asyncio.sleep(LAST_CALL_SECONDS)  # `/health` says so meanwhile.
+        self._app.is_stopping = True
+        for server in self.servers:
+            server.close()
+        for listener in sockets or ():
+            listener.close()
+        last_call = time.monotonic() + LAST_CALL_SECONDS
+        while time.monotonic() < last_call and not self.force_exit:
+            await asyncio.sleep(0.05)
+            if not self.server_state.connections:
+                break
+        await super().shutdown(sockets)

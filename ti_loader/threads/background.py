@@ -5,11 +5,17 @@
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, TypeVar
 
 from ti_loader.threads.locks import after_fork
 
+if TYPE_CHECKING:
+    import asyncio
+
+T = TypeVar("T")
 IDLE_SECONDS = 2
 _idle: list[SimpleQueue[Callable[[], object]]] = []  # The inbox of each thread that waits for a job.
 after_fork(_idle.clear)
@@ -22,6 +28,23 @@ def start(job: Callable[[], object]) -> None:
         inbox = SimpleQueue()
         threading.Thread(target=_serve, args=(inbox,), name="ti_loader request", daemon=True).start()
     inbox.put(job)
+
+
+def in_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
+    """Start work, and give its result or its error to the running event loop."""
+    import asyncio
+
+    result: Future[T] = Future()
+
+    def job() -> None:
+        result.set_running_or_notify_cancel()
+        try:
+            result.set_result(work())
+        except Exception as error:  # noqa: BLE001  # Whoever awaits it gets it.
+            result.set_exception(error)
+
+    start(job)
+    return asyncio.wrap_future(result)
 
 
 def _serve(inbox: SimpleQueue[Callable[[], object]]) -> None:

@@ -1,1 +1,1 @@
-"""Running an export on ONNX Runtime."""
+"""Running an export on ONNX Runtime and NumPy. Nothing here imports PyTorch, transformers or diffusers."""

@@ -1,62 +1,117 @@
-"""CUDA graphs: runs on fixed buffers, captured once for each of a few batch sizes and then replayed."""
+"""A session on CUDA. Its runs are captured as CUDA graphs when it opens, and afterwards only replayed."""
 
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import onnx
-import torch
+import onnxruntime as ort
 
 from ti_loader.errors import TILoaderError
 from ti_loader.onnx.accuracy import BOUNDS, relative_error
 from ti_loader.onnx.names import LEARNED
-from ti_loader.onnx.running.session import Session, Tensors, synchronize
+from ti_loader.onnx.running.devices import Device
+from ti_loader.onnx.running.session import Array, Arrays, Session
 
-BATCHES = (1, 2, 4, 8)
+BATCHES = (1, 2, 4, 8, 16, 32)
+_UNCAPTURED = -1
+
+
+class _Capture(NamedTuple):
+    """A CUDA graph keeps addresses, so each batch size has buffers that are made once and then overwritten."""
+
+    inputs: dict[str, ort.OrtValue]
+    binding: ort.IOBinding
+    options: ort.RunOptions
 
 
 class CapturedSession(Session):
-    """Pads a batch to the next captured size. Other shapes run uncaptured."""
+    """Pads a batch to the next captured size, which no batch may pass. Shorter windows run uncaptured.
 
-    def __init__(
-        self, model: onnx.ModelProto, folder: Path, device: torch.device, probe: Mapping[str, torch.Tensor]
-    ) -> None:
-        super().__init__(model, folder, device, capture=True)
-        self._length = probe["input_ids"].shape[1]
-        self._thread = ThreadPoolExecutor(1)  # ONNX Runtime keeps its captures by thread.
-        self._thread.submit(self._capture, probe).result()
+    All its CUDA calls are made on one thread of its own. ONNX Runtime keeps its captures by thread, and it changes
+    the current device of whichever thread calls it.
 
-    def _capture(self, probe: Mapping[str, torch.Tensor]) -> None:
-        self._buffers = {}
-        ids, learned = probe["input_ids"][:1], probe[LEARNED]
-        for size in BATCHES:
-            rows = learned.new_zeros(size * self._length, learned.shape[1])
-            inputs = self.placed({"input_ids": ids.new_zeros(size, self._length), LEARNED: rows})
-            binding, outputs = self.bind(inputs, list(self.shapes))
-            self.execute(binding, size)
-            self._buffers[size] = inputs, binding, outputs
-        # Captures of several shapes are reported to spoil each other, so compare once all are made.
-        for size in BATCHES:
-            inputs = {"input_ids": torch.cat([ids.roll(row, 1) for row in range(size)]), LEARNED: learned}
-            expected = {name: value.cpu().float() for name, value in super().run(inputs, list(self.shapes)).items()}
-            if relative_error(self._run(inputs, list(self.shapes)), expected) > BOUNDS["float16"]:
-                raise TILoaderError(
-                    f"The CUDA graph for batches of {size} differs from an uncaptured run. Try another ONNX Runtime."
-                )
+    Args:
+        probe: The inputs of one window, with which each capture is checked. They give the length of a window.
+    """
 
-    def run(self, inputs: Mapping[str, torch.Tensor], names: Sequence[str]) -> Tensors:
-        synchronize(self.device)
-        return self._thread.submit(self._run, inputs, names).result()
+    def __init__(self, model: onnx.ModelProto, weights: bytes, device: Device, probe: Arrays) -> None:
+        self._thread, self._length = ThreadPoolExecutor(1, "ti_loader CUDA"), probe["input_ids"].shape[1]
+        self._captures: dict[int, _Capture] = {}
+        self._thread.submit(self._open, model, weights, device, probe).result()
+        held = [self._session, self._captures, self._outputs]
+        weakref.finalize(self, self._thread.submit, held.clear).atexit = False  # Freeing them is a CUDA call too.
 
-    def _run(self, inputs: Mapping[str, torch.Tensor], names: Sequence[str]) -> Tensors:
-        count, length = inputs["input_ids"].shape
-        size = next((size for size in BATCHES if size >= count), None)
-        if size is None or length != self._length:
-            return super().run(inputs, names)
-        buffers, binding, outputs = self._buffers[size]
+    def _open(self, model: onnx.ModelProto, weights: bytes, device: Device, probe: Arrays) -> None:
+        super().__init__(model, weights, device, capture=True)
+        probe = self.typed(probe)
+        with self.reporting("capture a CUDA graph"):
+            # Every size writes into the front of the same output buffers.
+            self._outputs = {name: self._empty(self._shape(name, BATCHES[-1]), self.dtype) for name in self.shapes}
+            for size in reversed(BATCHES):  # The smaller ones then fit into the memory that the largest took.
+                self._captures[size] = self._capture(size, probe)
+            errors = {size: self._error(size, probe) for size in BATCHES}  # A later capture could spoil an earlier.
+        if wrong := [size for size, error in errors.items() if error > BOUNDS["float16"]]:
+            raise TILoaderError(
+                f"The CUDA graph for batches of {wrong[0]} differs from an uncaptured run. Try another ONNX Runtime."
+            )
+
+    def _shape(self, name: str, size: int) -> list[int]:
+        return [{"batch": size, "sequence": self._length}.get(axis, axis) for axis in self.shapes[name]]
+
+    def _empty(self, shape: Sequence[int], dtype: np.dtype[np.generic]) -> ort.OrtValue:
+        return ort.OrtValue.ortvalue_from_shape_and_type(shape, dtype, self.device.kind, self.device.number)
+
+    def _capture(self, size: int, probe: Arrays) -> _Capture:
+        binding, inputs = self._session.io_binding(), {}
+        for name, value in self._padded(probe, size).items():
+            inputs[name] = self._empty(value.shape, value.dtype)
+            inputs[name].update_inplace(value)
+            binding.bind_ortvalue_input(name, inputs[name])
+        for name, buffer in self._outputs.items():
+            place = self.device.kind, self.device.number
+            binding.bind_output(name, *place, self.dtype, self._shape(name, size), buffer.data_ptr())
+        capture = _Capture(inputs, binding, _run_options(size))
+        self._session.run_with_iobinding(binding, capture.options)
+        return capture
+
+    def _error(self, size: int, probe: Arrays) -> float:
+        """How far a replay is from an uncaptured run. Each window of the batch is another."""
+        inputs = {name: np.repeat(value, size, axis=0) for name, value in probe.items() if name != LEARNED}
+        inputs["input_ids"] = np.concatenate([np.roll(probe["input_ids"], row, axis=1) for row in range(size)])
+        inputs[LEARNED] = probe[LEARNED]
+        names = [name for name in self.shapes if not name.startswith("hidden_states")] or list(self.shapes)[-1:]
+        expected = self._session.run(names, inputs, _run_options(_UNCAPTURED))
+        found = self._replay(inputs, names)
+        return relative_error(dict(zip(names, found, strict=True)), dict(zip(names, expected, strict=True)))
+
+    def _padded(self, inputs: Arrays, size: int) -> Arrays:
+        padded = {}
         for name, value in inputs.items():
-            buffers[name][: len(value)] = value
-        self.execute(binding, size)
-        results = {name: outputs[name][:count].clone() for name in names}
-        synchronize(self.device)
-        return results
+            padded[name] = np.zeros((size * self._length if name == LEARNED else size, *value.shape[1:]), value.dtype)
+            padded[name][: len(value)] = value
+        return padded
+
+    def _execute(self, inputs: Arrays, names: Sequence[str]) -> list[Array]:
+        return self._thread.submit(self._replay, inputs, names).result()
+
+    def _replay(self, inputs: Arrays, names: Sequence[str]) -> list[Array]:
+        count, length = inputs["input_ids"].shape
+        if length != self._length:
+            outputs: list[Array] = self._session.run(names, inputs, _run_options(_UNCAPTURED))
+            return outputs
+        size = next(size for size in BATCHES if size >= count)
+        capture = self._captures[size]
+        for name, value in self._padded(inputs, size).items():
+            capture.inputs[name].update_inplace(value)
+        self._session.run_with_iobinding(capture.binding, capture.options)
+        found = dict(zip(self.shapes, capture.binding.get_outputs(), strict=True))
+        return [found[name].numpy()[:count].copy() for name in names]
+
+
+def _run_options(graph: int) -> ort.RunOptions:
+    options = ort.RunOptions()
+    options.add_run_config_entry("gpu_graph_id", str(graph))
+    return options

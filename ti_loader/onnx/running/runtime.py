@@ -1,134 +1,142 @@
-"""One exported text encoder at work: ids and learned vectors in, any of its outputs out."""
+"""One exported text encoder at work: windows in, any of its outputs out."""
 
-import hashlib
-from collections.abc import Callable, Hashable, Sequence
-from copy import deepcopy
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import onnx
-import safetensors.torch
-import torch
+import safetensors.numpy
 
 from ti_loader.errors import BadValueError, TILoaderError
 from ti_loader.onnx.accuracy import BOUNDS, relative_error
-from ti_loader.onnx.manifest import Manifest
-from ti_loader.onnx.names import LEARNED, MODEL_FILE, PROBE_FILE
+from ti_loader.onnx.folder import ExportFolder
+from ti_loader.onnx.names import DATA_FILE, LEARNED, MODEL_FILE, PROBE_FILE
 from ti_loader.onnx.running import variants
-from ti_loader.onnx.running.capture import CapturedSession
-from ti_loader.onnx.running.session import Session, Tensors, usable_device
+from ti_loader.onnx.running.capture import BATCHES, CapturedSession
+from ti_loader.onnx.running.devices import Device
+from ti_loader.onnx.running.session import Array, Arrays, Session
 from ti_loader.threads.recent import Recent
 
 PROBE_POSITIONS = slice(1, None, 10)
-MAX_SESSIONS = 3  # Each holds its own packed copy of the weights.
+MAX_SESSIONS = 3  # Each holds its own copy of the weights.
 _MAX_CACHED_OUTPUTS = 4
 
 
-@dataclass(frozen=True)
-class Window:
-    """`[S]` ids and the `[K, D]` vectors of the learned ones. It owns them, so a later unload changes nothing."""
+class Window(NamedTuple):
+    """One row of the graph's input. It owns its vectors, so a later unload changes nothing.
 
-    ids: torch.Tensor
-    vectors: torch.Tensor
-    mask: torch.Tensor | None
+    Attributes:
+        key: Equal for two windows only if they give the same results.
+        ids: `[S]` ids. Each that is past the vocabulary stands for the next of the vectors.
+        vectors: `[K, D]`, or None if no id is past the vocabulary.
+        mask: An `[S]` attention mask, or None to attend to every position.
+    """
 
-    def key(self) -> Hashable:
-        digest = hashlib.sha256(self.vectors.float().numpy().data if len(self.vectors) else b"").digest()
-        return self.ids.numpy().tobytes(), digest, None if self.mask is None else self.mask.numpy().tobytes()
+    key: Hashable
+    ids: Array
+    vectors: Array | None = None
+    mask: Array | None = None
+
+
+class Wanted(NamedTuple):
+    """A window, and the names of the outputs that are read for it."""
+
+    window: Window
+    names: tuple[str, ...]
 
 
 class Runtime:
-    """The encoder in the subfolder `name` of an export. It keeps the results of `cache_size` windows."""
+    """One text encoder of an export. It keeps the results of the last `cache_size` windows.
 
-    def __init__(
-        self, folder: Path, name: str, manifest: Manifest, device: str | torch.device, cache_size: int
-    ) -> None:
+    Attributes:
+        base: The first id past the vocabulary.
+        outputs: The names of the graph's outputs.
+    """
+
+    def __init__(self, export: ExportFolder, name: str, device: Device, cache_size: int) -> None:
         if type(cache_size) is not int or cache_size < 0:
             raise BadValueError(f"cache_size is {cache_size!r}. Pass how many prompts' results to keep, or 0.")
-        self.folder, self.base, self.dtype = folder.absolute() / name, manifest.models[name].base, manifest.dtype
-        self.device = usable_device(device, self.dtype)
+        self.export, self.name, self.device = export, name, device
+        self.base, self.dtype = export.manifest.models[name].base, export.manifest.dtype
+        graph, probe = self.read(MODEL_FILE), self.read(PROBE_FILE)
         try:
-            self.model = onnx.load(self.folder / MODEL_FILE, load_external_data=False)
-            self._probe = safetensors.torch.load((self.folder / PROBE_FILE).read_bytes())
+            self.model, self._probe = onnx.load_from_string(graph), safetensors.numpy.load(probe)
+            self.length: int = self._probe["input_ids"].shape[1]
         except Exception as error:  # Protobuf and safetensors have their own exceptions.
-            raise TILoaderError(f"The export in {self.folder} is damaged ({error}). Export again.") from error
+            raise TILoaderError(f"The export in {export.path / name} is damaged ({error}). Export again.") from error
         self.outputs = [output.name for output in self.model.graph.output]
+        self._only: Session | None = None
         self._sessions: Recent[Session] = Recent(MAX_SESSIONS)
-        self._results: Recent[Tensors] = Recent(cache_size)
+        self._results: Recent[list[Array]] = Recent(cache_size)
 
-    def weight(self, name: str) -> torch.Tensor:
-        """One of the graph's weights, from its data file."""
-        tensor = next(tensor for tensor in self.model.graph.initializer if tensor.name == name)
-        return torch.tensor(onnx.numpy_helper.to_array(deepcopy(tensor), str(self.folder)))
+    def read(self, file: str) -> bytes:
+        return self.export.read(f"{self.name}/{file}")
 
-    def windows(
-        self, ids: torch.Tensor, mask: torch.Tensor | None, vectors_of: Callable[[torch.Tensor], torch.Tensor]
-    ) -> list[Window]:
-        """Windows for `[B, S]` ids. `vectors_of` gives the `[K, D]` vectors of the `[K]` ids past the vocabulary."""
-        ids, longest = ids.to("cpu", torch.int64), self._probe["input_ids"].shape[1]
-        if not ids.numel() or ids.shape[1] > longest or ids.min() < 0:
-            raise BadValueError(f"input_ids has shape {list(ids.shape)}. Pass 1 to {longest} token ids a prompt.")
-        learned = ids >= self.base
-        counts = learned.sum(1).tolist()
-        vectors = vectors_of(ids[learned]) if any(counts) else self._probe[LEARNED][:0]
-        masks = [None] * len(ids) if mask is None or mask.all() else mask.to("cpu", torch.int32).view_as(ids)
-        return list(map(Window, ids.clamp(max=self.base), vectors.split(counts), masks))
+    def fix(self, names: Sequence[str], weights: bytes, *, masked: bool) -> None:
+        """Open the one session that all later runs use. It runs as deep as these outputs need.
 
-    def run(self, windows: Sequence[Window], names: Sequence[str]) -> Tensors:
-        """The named outputs, as new tensors. Only windows that were not seen lately are computed."""
-        if not self._results.capacity or len(names) > _MAX_CACHED_OUTPUTS:
-            return self._compute(windows, names)
-        keys = [(window.key(), *names) for window in windows]
-        known = {key: found for key in keys if (found := self._results.get(key))}
-        if missing := {key: window for key, window in zip(keys, windows, strict=True) if key not in known}:
-            computed = self._compute(list(missing.values()), names)
-            for row, key in enumerate(missing):
-                known[key] = {name: value[row].clone() for name, value in computed.items()}
-                self._results.put(key, known[key])
-            if len(missing) == len(keys):
-                return computed
-        return {name: torch.stack([known[key][name] for key in keys]) for name in names}
-
-    def _compute(self, windows: Sequence[Window], names: Sequence[str]) -> Tensors:
-        ids = torch.stack([window.ids for window in windows])
-        vectors = [window.vectors for window in windows if len(window.vectors)]
-        learned = ids == self.base
-        inputs = {
-            "input_ids": ids + (learned.flatten().cumsum(0).view_as(ids) - 1) * learned,
-            LEARNED: torch.cat(vectors) if vectors else self._probe[LEARNED][:1],
-        }
-        if masked := any(window.mask is not None for window in windows):
-            whole = torch.ones(ids.shape[1], dtype=torch.int32)
-            inputs[variants.MASK] = torch.stack([whole if w.mask is None else w.mask for w in windows])
-        return self.session(names, masked=masked).run(inputs, names)
+        Then no caller can make this runtime read a file, load weights or capture a CUDA graph again.
+        """
+        self._only = self._open(variants.depth_for(names, self.outputs), masked, weights)
 
     def session(self, names: Sequence[str], *, masked: bool = False) -> Session:
-        """The session that runs no further than these outputs need."""
-        depth = variants.depth_for(names, self.outputs)
-        return self._sessions.fetched((depth, masked), lambda _: self._open(depth, masked))
+        """On the CPU, a session that runs no further than these outputs need. On CUDA, one serves every depth."""
+        if self._only:
+            return self._only
+        depth = variants.depth_for(names, self.outputs) if self.device.kind == "cpu" else None
+        return self._sessions.fetched((depth, masked), lambda _: self._open(depth, masked, self.read(DATA_FILE)))
 
-    def _open(self, depth: int | None, masked: bool) -> Session:
+    def run(self, wanted: Sequence[Wanted]) -> tuple[list[list[Array]], int]:
+        """Each window's outputs, which must not be written to, and how many windows had to be computed."""
+        keys = [(window.key, names) for window, names in wanted]
+        known = {key: found for key in keys if (found := self._results.get(key))} if self._results.capacity else {}
+        missing = list({key: item for key, item in zip(keys, wanted, strict=True) if key not in known}.items())
+        for start in range(0, len(missing), BATCHES[-1]):
+            some = missing[start : start + BATCHES[-1]]
+            every = list(dict.fromkeys(name for _, item in some for name in item.names))
+            computed = self._compute([item.window for _, item in some], every)
+            for row, (key, item) in enumerate(some):
+                known[key] = [computed[name][row] for name in item.names]
+                if self._results.capacity and len(item.names) <= _MAX_CACHED_OUTPUTS:
+                    self._results.put(key, [value.copy() for value in known[key]])  # A view would keep the batch.
+        return [known[key] for key in keys], len(missing)
+
+    def _compute(self, windows: Sequence[Window], names: Sequence[str]) -> Arrays:
+        ids = np.array([window.ids for window in windows])
+        inputs = {"input_ids": ids, LEARNED: self._probe[LEARNED][-1:]}
+        if vectors := [window.vectors for window in windows if window.vectors is not None]:
+            inputs[LEARNED] = np.concatenate(vectors)
+            ids[ids >= self.base] = np.arange(self.base, self.base + len(inputs[LEARNED]))
+        session = self.session(names, masked=any(window.mask is not None for window in windows))
+        if variants.MASK in session.inputs:
+            whole = np.ones(ids.shape[1])
+            inputs[variants.MASK] = np.array([whole if w.mask is None else w.mask for w in windows], np.int32)
+        return session.run(inputs, names)
+
+    def _open(self, depth: int | None, masked: bool, weights: bytes) -> Session:
         model = variants.edited(self.model, depth=depth, masked=masked)
-        if self.device.type == "cpu":
-            model = variants.with_plain_norms(model)
-        inputs = {name: self._probe[name] for name in ("input_ids", LEARNED)}
-        if masked:
-            inputs[variants.MASK] = torch.ones_like(inputs["input_ids"], dtype=torch.int32)
-        session = (
-            CapturedSession(model, self.folder, self.device, inputs)
-            if self.device.type == "cuda" and not masked
-            else Session(model, self.folder, self.device)
-        )
-        # The export was checked on another device, perhaps, and its files have travelled since.
-        error = relative_error(sampled(session.run(inputs, list(session.shapes))), self._probe)
-        if error > 2 * BOUNDS[self.dtype]:
-            raise TILoaderError(
-                f"On {self.device} the export in {self.folder} is off by {error:.2g} from what PyTorch gave. Its files "
-                f"are damaged or were replaced, or {self.dtype} is too coarse on this device. Export again."
-            )
+        if self.device.kind == "cuda":
+            session: Session = CapturedSession(model, weights, self.device, self._probe_inputs(masked))
+        else:
+            session = Session(variants.with_plain_norms(model), weights, self.device)
+        self.check(session)  # The export was measured on another device, perhaps.
         return session
 
+    def _probe_inputs(self, masked: bool) -> Arrays:
+        inputs = {name: self._probe[name] for name in ("input_ids", LEARNED)}
+        return inputs | {variants.MASK: np.ones((1, self.length), np.int32)} if masked else inputs
 
-def sampled(outputs: Tensors) -> Tensors:
+    def check(self, session: Session) -> None:
+        """Raise unless the session gives what PyTorch gave for the export's probe."""
+        found = session.run(self._probe_inputs(variants.MASK in session.inputs), list(session.shapes))
+        if (error := relative_error(sampled(found), self._probe)) > 2 * BOUNDS[self.dtype]:
+            raise TILoaderError(
+                f"On {self.device} the export in {self.export.path / self.name} is off by {error:.2g} from what "
+                f"PyTorch gave. Its files are damaged or were replaced, or {self.dtype} is too coarse on this device. "
+                "Export again."
+            )
+
+
+def sampled(outputs: Mapping[str, Array]) -> Arrays:
     """The part of the first prompt's outputs that a probe file keeps."""
-    return {name: (v[:1, PROBE_POSITIONS] if v.ndim == 3 else v[:1]).contiguous() for name, v in outputs.items()}
+    return {name: (v[:1, PROBE_POSITIONS] if v.ndim == 3 else v[:1]).copy() for name, v in outputs.items()}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-import safetensors.torch
+import safetensors.numpy
 import torch
 from torch import nn
 from transformers import CLIPVisionModel, CLIPVisionModelWithProjection
@@ -19,8 +19,9 @@ from ti_loader.onnx import weights
 from ti_loader.onnx.accuracy import BOUNDS, check_dtype, relative_error
 from ti_loader.onnx.manifest import Manifest, Model
 from ti_loader.onnx.names import DATA_FILE, LEARNED, MODEL_FILE, PROBE_FILE, hidden_state
+from ti_loader.onnx.running.devices import Device
 from ti_loader.onnx.running.runtime import sampled
-from ti_loader.onnx.running.session import Session, Tensors
+from ti_loader.onnx.running.session import Session
 from ti_loader.onnx.writing import int8, models
 from ti_loader.onnx.writing.graph import FUSED, Graph
 from ti_loader.onnx.writing.layers import Outliers
@@ -34,6 +35,7 @@ from ti_loader.pipeline.table import Table
 from ti_loader.pipeline.tokenizer import as_stock
 from ti_loader.pipeline.vocabulary import LOCK
 
+Tensors = dict[str, torch.Tensor]
 _PROMPTS = [
     "a photo of a red car on a wet street at night, neon signs, shallow depth of field, 35 mm",
     "oil painting of two foxes asleep under an old oak in autumn, soft light, thick brush strokes, muted colours, "
@@ -112,7 +114,9 @@ def _write_text(slot: Slot, rows: torch.Tensor, folder: Path, dtype: str) -> Mod
     learned = first >= base
     vectors = torch.cat([rows[first[learned]], token_table(twin).weight[:1]])
     first[learned] = base + torch.arange(len(vectors) - 1)
-    safetensors.torch.save_file({"input_ids": first, LEARNED: vectors, **sampled(expected)}, folder / PROBE_FILE)
+    probe = {"input_ids": first.numpy(), LEARNED: vectors.numpy()}
+    probe |= sampled({name: value.numpy() for name, value in expected.items()})
+    (folder / PROBE_FILE).write_bytes(safetensors.numpy.save(probe))
     config = copy.deepcopy(twin.config)
     config.update({"vocab_size": len(rows), "architectures": [type(twin).__name__]})
     config.save_pretrained(folder)
@@ -139,7 +143,7 @@ def _write(
         build(graph, dict(outliers))
     proto = graph.model()
     onnx.save(proto, folder / MODEL_FILE)
-    session = Session(proto, folder, torch.device("cpu"))
+    session = Session(proto, (folder / DATA_FILE).read_bytes(), Device("cpu", threads=torch.get_num_threads()))
     error = relative_error(session.run(inputs, list(session.shapes)), expected)
     if error > BOUNDS[dtype]:
         way_out = "Remove any hooks or patches from the model." if dtype == "float32" else "Export as float32."

@@ -1,0 +1,129 @@
+"""The routes, as an ASGI application. There are only three, and a framework would cost as much as the work."""
+
+import json
+import logging
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import safetensors.numpy
+
+from ti_loader.errors import TILoaderError
+from ti_loader.onnx.folder import ExportFolder
+from ti_loader.onnx.running.conditioner import Conditioner
+from ti_loader.serving import metrics, protocol
+from ti_loader.serving.batching import Batcher
+from ti_loader.serving.keys import Keys
+from ti_loader.serving.limits import Places, ReplyMemory
+from ti_loader.serving.protocol import Refusal
+from ti_loader.serving.reading import Reading
+from ti_loader.serving.settings import Settings
+
+Receive = Callable[[], Awaitable[Mapping[str, Any]]]
+Send = Callable[[Mapping[str, Any]], Awaitable[None]]
+_METHODS = {protocol.PATH: ("POST",), "/health": ("GET", "HEAD"), "/metrics": ("GET", "HEAD")}
+_HEADERS_BY_STATUS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
+_log = logging.getLogger(__name__)
+
+
+class Reply(NamedTuple):
+    status: int
+    content_type: bytes
+    body: bytes
+    headers: Sequence[tuple[bytes, bytes]] = ()
+
+
+class App:
+    """One worker's answers.
+
+    Attributes:
+        is_stopping: Whether the worker takes no new connections any more. Each reply then closes its own.
+    """
+
+    def __init__(self, settings: Settings, keys: Keys, export: ExportFolder, conditioner: Conditioner) -> None:
+        self._keys, self._conditioner, self.is_stopping = keys, conditioner, False
+        self.metrics, self.memory = metrics.Metrics(settings.registry), ReplyMemory()
+        self.batcher = Batcher(conditioner, settings.max_batch, self.metrics)
+        self._reading = Reading(export, conditioner, settings.registry, settings.syntax, self.metrics)
+        self._places = Places(settings.max_queue, self.metrics, shared=settings.keys is not None)
+
+    async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
+        path, headers, start = scope["path"], dict(scope["headers"]), time.perf_counter()
+        try:
+            namespace = None if path == "/health" else self._keys.namespace_for(headers)
+            if path not in _METHODS:
+                raise Refusal(404, f"There is no such route. The routes are {', '.join(_METHODS)}.")
+            if scope["method"] not in _METHODS[path]:
+                raise Refusal(405, f"{path} takes {_METHODS[path][0]}.")
+            if path != protocol.PATH:
+                await self._send(send, self._health() if path == "/health" else self._report())
+            elif (body := await _body_of(headers, receive)) is not None:
+                await self._encode(body, namespace, send, start)
+        except Exception as error:  # noqa: BLE001
+            reply = _refusal(error)
+            if path == protocol.PATH or reply.status == 401:
+                self._count(reply.status, start)
+            await self._send(send, reply)
+
+    def _health(self) -> Reply:
+        if self.batcher.failure or self.is_stopping:
+            raise Refusal(503, "The server is stopping.")
+        return Reply(200, b"text/plain; charset=utf-8", b"ok")
+
+    def _report(self) -> Reply:
+        return Reply(200, metrics.CONTENT_TYPE.encode(), self.metrics.text())
+
+    async def _encode(self, body: bytes, namespace: str | None, send: Send, start: float) -> None:
+        size = 0
+        try:
+            with self._places.one_for(namespace):
+                job, versions = await self._reading.read(body, namespace)
+                await self.memory.take(namespace, wanted := self._conditioner.result_bytes(job))
+                size = wanted
+                outputs, batch_size = await self.batcher.encode(job, namespace)
+            note = {protocol.VERSIONS_KEY: json.dumps(versions)}
+            data = safetensors.numpy.save(self._conditioner.finish(job, outputs), note)
+            del job, outputs  # A slow reader would keep them in memory too.
+            self.metrics.batch_size.observe(batch_size)
+            self._count(200, start)
+            await self._send(
+                send, Reply(200, b"application/octet-stream", data, [(b"x-batch-size", b"%d" % batch_size)])
+            )
+        finally:
+            if size:
+                self.memory.give_back(namespace, size)
+
+    def _count(self, status: int, start: float) -> None:
+        self.metrics.answered(status).inc()
+        self.metrics.request_seconds.observe(time.perf_counter() - start)
+
+    async def _send(self, send: Send, reply: Reply) -> None:
+        """Returns once nearly all of the reply has left this process, or the connection is gone."""
+        headers = [(b"content-type", reply.content_type), (b"content-length", b"%d" % len(reply.body)), *reply.headers]
+        if self.is_stopping:
+            headers.append((b"connection", b"close"))
+        await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+        await send({"type": "http.response.body", "body": reply.body, "more_body": True})
+        await send({"type": "http.response.body"})  # Uvicorn waits for what is buffered before each write.
+
+
+async def _body_of(headers: Mapping[bytes, bytes], receive: Receive) -> bytes | None:
+    """None if the caller has gone."""
+    body, promised = b"", int(headers.get(b"content-length", 0))
+    while max(promised, len(body)) <= protocol.MAX_BODY:
+        message = await receive()
+        if message["type"] != "http.request":
+            return None
+        if len(body := body + message["body"]) <= protocol.MAX_BODY and not message["more_body"]:
+            return body
+    raise Refusal(413, f"A request has at most {protocol.MAX_BODY:,} bytes. Send fewer prompts.")
+
+
+def _refusal(error: Exception) -> Reply:
+    if isinstance(error, TILoaderError):
+        error = Refusal(protocol.status_of(error), str(error))
+    elif not isinstance(error, Refusal):
+        _log.error("A request could not be answered.", exc_info=error)
+        error = Refusal(500, "This request could not be answered. The server's log has the cause.")
+    body = json.dumps({"detail": error.message}).encode()
+    return Reply(error.status, b"application/json", body, _HEADERS_BY_STATUS.get(error.status, ()))

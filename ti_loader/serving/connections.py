@@ -1,0 +1,65 @@
+"""Uvicorn's HTTP connection with the deadlines that it lacks: for sending a request, and for reading a reply."""
+
+import asyncio
+import math
+import time
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from ti_loader.serving.protocol import MAX_BODY
+
+UPLOAD_SECONDS = 10
+STALL_SECONDS = 10  # For which a caller may read nothing of its reply.
+SHORT_STALL_SECONDS = 2  # The same, while others wait for the memory that the reply takes.
+DOWNLOAD_SECONDS = 60
+MAX_HEAD = 4 * MAX_BODY  # What may arrive before the headers end. One read may bring the body along.
+
+
+class Connection(HttpToolsProtocol):
+    """The worker calls `watch` on each of them several times a second, which is cheaper than a timer a request."""
+
+    _upload_ends = math.inf
+    _head_bytes: float = 0  # Minus infinity once the headers have ended.
+    _sending_since = _progress_at = _unsent = 0.0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._upload_ends = time.monotonic() + UPLOAD_SECONDS
+
+    def data_received(self, data: bytes) -> None:
+        # Any byte cancels uvicorn's timer for an idle connection, even one that begins no request.
+        self._upload_ends = min(self._upload_ends, time.monotonic() + UPLOAD_SECONDS)
+        self._head_bytes += len(data)
+        super().data_received(data)
+        if self._head_bytes > MAX_HEAD:
+            self.transport.abort()
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._upload_ends = min(self._upload_ends, time.monotonic() + UPLOAD_SECONDS)
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = -math.inf
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        if not self.cycle.response_complete:  # After an early refusal, no later reply starts the idle timer.
+            self._upload_ends = math.inf
+        super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        self._unsent = 0
+        super().on_response_complete()
+
+    def watch(self, now: float, *, is_memory_short: bool) -> None:
+        """Hang up on a caller that is past a deadline."""
+        unsent = self.transport.get_write_buffer_size()
+        if not self._unsent or not unsent:
+            self._sending_since = self._progress_at = now
+        elif unsent != self._unsent:
+            self._progress_at = now
+        self._unsent = unsent
+        stall = SHORT_STALL_SECONDS if is_memory_short else STALL_SECONDS
+        if now > min(self._upload_ends, self._progress_at + stall, self._sending_since + DOWNLOAD_SECONDS):
+            self.transport.abort()

@@ -1,0 +1,98 @@
+"""What the server knows of one text encoder: its words, the embeddings that were exported with it, and new ones."""
+
+import json
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+import safetensors
+from tokenizers import Tokenizer
+
+from ti_loader.errors import BadValueError, TILoaderError
+from ti_loader.onnx.folder import ExportFolder
+from ti_loader.onnx.manifest import tokenizer_of
+from ti_loader.onnx.names import TOKENIZER_FILES
+from ti_loader.onnx.running.runtime import Window
+from ti_loader.onnx.running.session import Array
+from ti_loader.onnx.running.text_encoder import TextEncoder
+from ti_loader.prompts import saved_tokens
+from ti_loader.prompts.calls import Batch
+from ti_loader.prompts.lexicon import FIRST_PRIVATE_ID, MAX_ROWS, Entry, Lexicon
+from ti_loader.prompts.recipes import fit
+from ti_loader.prompts.words import RESERVED, Words
+from ti_loader.registry import Version
+
+_DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_PARTS = {"clip_g": "clip_g", "t5xxl": "t5"}  # By the keys of a registry's file. Any other key is the first CLIP's.
+
+
+class ExportedVocabulary:
+    """An exported tokenizer, read without transformers.
+
+    Attributes:
+        words: Turns plain text into ids.
+        lexicon: The triggers that were loaded at export. Their ids are rows of the encoder's `learned`.
+        length: How many positions a window has.
+    """
+
+    def __init__(self, export: ExportFolder, encoder: TextEncoder) -> None:
+        folder = tokenizer_of(encoder.role.name)
+        tokenizer, settings = (export.read(f"{folder}/{name}") for name in TOKENIZER_FILES)
+        try:
+            backend, config = Tokenizer.from_buffer(tokenizer), json.loads(settings)
+            start, end, pad = (backend.token_to_id(config[f"{name}_token"]) for name in ("bos", "eos", "pad"))
+        except Exception as error:  # The tokenizers library raises plain exceptions.
+            raise TILoaderError(
+                f"The tokenizer in {export.path / folder} is damaged ({error}). Export again."
+            ) from error
+        note = config.get(saved_tokens.STATE_KEY)
+        self.lexicon, ours = Lexicon(), set()
+        for entry in saved_tokens.entries_in(backend, note) if note else ():
+            self.lexicon.add(entry)
+            ours.update(entry.table_ids)
+        added = {
+            number: token
+            for number, token in backend.get_added_tokens_decoder().items()
+            if number not in ours
+            and not token.content.startswith(RESERVED)
+            and not (token.special and config.get("split_special_tokens"))
+        }
+        self.words = Words(backend, added, start=start, end=end, pad=pad)
+        self.length = min(config.get("model_max_length", encoder.runtime.length), encoder.runtime.length)
+
+
+def array_entries(encoders: Sequence[TextEncoder], version: Version, data: bytes) -> list[Entry]:
+    """A version's file as an entry for each encoder, with NumPy's arrays for vectors."""
+    found = {
+        _PARTS.get(key, "clip_l"): np.frombuffer(part["data"], _DTYPES[part["dtype"]]).reshape(part["shape"])
+        for key, part in safetensors.deserialize(data)
+    }
+    parts, trigger = dict(sorted(found.items(), key=lambda item: item[0] != "clip_l")), f"<{version.reference}>"
+    widths = {name: part.shape[1] for name, part in parts.items()}
+    entries = []
+    for encoder, index in zip(encoders, fit(trigger, widths, [own.socket for own in encoders]), strict=True):
+        with np.errstate(over="ignore"):
+            vectors = list(parts.values())[index or 0].astype(encoder.learned.dtype)
+        if not np.isfinite(vectors).all():
+            raise BadValueError(f"{trigger} holds values that overflow {vectors.dtype}. Use another version of it.")
+        entries.append(Entry(trigger, trigger, vectors))
+    return entries
+
+
+def windows_of(encoder: TextEncoder, batch: Batch) -> list[Window]:
+    """A batch's windows with their vectors. No id ever means other vectors, so a window's ids are its key."""
+    ids, mask = batch.framed()
+    base, windows = encoder.runtime.base, []
+    vectors = {use.entry.private_id: use.entry.vectors for plan in batch.plans for use in plan.uses}
+
+    def vector(token: int) -> Array:
+        row = token % MAX_ROWS
+        found: Array = vectors[token - row][row] if token >= FIRST_PRIVATE_ID else encoder.learned[token - base]
+        return found
+
+    for number, window in enumerate(batch.windows):
+        own = [vector(token) for token in window.ids if token >= base]
+        windows.append(
+            Window(window.ids, ids[number], np.array(own) if own else None, mask[number] if encoder.masked else None)
+        )
+    return windows

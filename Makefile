@@ -34,7 +34,7 @@ minio: .minio/bin/minio
 	micromamba create --quiet --yes --prefix '$(CURDIR)/.minio' --override-channels --channel conda-forge minio-server
 
 bench: $(READY) minio
-	for name in loading prompts registry encoder outliers server training interfaces; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in loading prompts registry encoder outliers server outage training interfaces; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # In an environment of its own, because the two ONNX runtimes cannot share one.
 bench-gpu:

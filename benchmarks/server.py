@@ -1,83 +1,117 @@
-"""A load test: two servers on one MinIO registry, 64 clients and 1,000 embeddings.
+"""The server under `wrk`, on the same cores, beside a bare handler that runs the same graph.
 
-A third of the way through, an alias moves. At two thirds, MinIO stops. Every reply is compared with PyTorch's
-result for the versions that it names. The encoder is tiny, so that the servers are what is measured; then one
-server is timed on CLIP-L.
+`wrk` is a Debian package. The first tables have a tiny encoder, which costs about as little as a real one on a GPU.
 """
 
-import os
-import random
+import json
+import re
 import statistics
+import subprocess
+import sys
 import time
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
-import psutil
+import safetensors.torch
 import torch
 
 from benchmarks import SCRATCH
+from benchmarks.inputs import shallow
 from benchmarks.timing import header, race, row, show
 from tests.support.models import CLIP_L, pipeline, vectors
-from tests.support.oracle import assert_same, expected
-from tests.support.s3 import Bucket
-from tests.support.servers import encoder_server, minio_server
+from tests.support.servers import encoder_server, free_port, memory_of, wait_for
 from ti_loader import Registry
-from ti_loader.errors import UnavailableError
 from ti_loader.onnx import OnnxPromptEncoder, export
 from ti_loader.serving import Client
 
-NAMES, CLIENTS, REQUESTS = 1000, 64, 8000
+NAMES, ROUNDS, SECONDS = 100, 5, 2
+SENTENCE = "a photo of <eNAME> on a red car at night, number COUNT"
+# Each request gets the next number and the next name. A run starts from the clock, so no earlier run's cache helps.
+SCRIPT = """
+local count = os.time() % 1000 * 100000
+request = function()
+  count = count + 1
+  local body = string.gsub(string.gsub([==[BODY]==], "COUNT", count), "NAME", count % NAMES)
+  return wrk.format("POST", "/encode", nil, body)
+end
+done = function(summary, latency)
+  local e = summary.errors
+  print("RESULT", summary.requests / summary.duration * 1e6, latency:percentile(50) / 1e6,
+        summary.bytes / summary.requests, e.status + e.connect + e.read + e.write + e.timeout)
+end
+"""
 
 
-def memory(processes):
-    families = [psutil.Process(process.pid) for process in processes]
-    return sum(member.memory_full_info().pss for head in families for member in (head, *head.children(True)))
+def load(url, fields, clients):
+    """Requests a second, the median latency and the size of a reply."""
+    (script := SCRATCH / "load.lua").write_text(SCRIPT.replace("NAMES", str(NAMES)).replace("BODY", json.dumps(fields)))
+    command = ["wrk", "-t1", f"-c{clients}", f"-d{SECONDS}s", "--timeout=10s", "-s", script, url]
+    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    *figures, errors = map(float, re.search("RESULT(.*)", printed)[1].split())
+    assert not errors, printed
+    return figures
 
 
-def phase(clients, wanted, seed):
-    def ask(number):
-        name, start = f"e{random.Random(f'{seed} {number}').randrange(NAMES)}", time.perf_counter()
+def medians(urls, fields, clients):
+    """The figures of `load` for each server. They take turns, so that noise falls on all alike."""
+    runs = [[load(url, fields, clients) for url in urls] for _ in range(ROUNDS)]
+    return [list(map(statistics.median, zip(*own, strict=True))) for own in zip(*runs, strict=True)]
+
+
+@contextmanager
+def bare_server(folder, rows):
+    safetensors.torch.save_file(rows, SCRATCH / "vectors")
+    port, script = free_port(), Path(__file__).with_name("bare_server.py")
+    with subprocess.Popen([sys.executable, "-P", script, folder, SCRATCH / "vectors", str(port)]) as process:
         try:
-            reply = clients[number % 2](f"a <{name}> cat", "<style@prod>")
-        except UnavailableError:
-            return None, "refused with 503"
-        seconds, version = time.perf_counter() - start, reply.versions["style@prod"]
-        assert reply.versions[name] == 1
-        assert_same([reply["prompt_embeds"], reply["negative_prompt_embeds"]], [wanted[name], wanted[version]], 2e-5)
-        return seconds, f"with version {version}"
-
-    start = time.perf_counter()
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        results = list(pool.map(ask, range(REQUESTS)))
-    cuts = statistics.quantiles([seconds for seconds, _ in results if seconds], n=100)
-    outcomes = ", ".join(f"{count:,} {kind}" for kind, count in Counter(kind for _, kind in results).items())
-    return f"{REQUESTS / (time.perf_counter() - start):.0f}", show(cuts[49]), show(cuts[98]), outcomes
+            wait_for(f"http://127.0.0.1:{port}/health", process)
+            yield f"http://127.0.0.1:{port}", process
+        finally:
+            process.kill()
 
 
-def load_test():
-    export(pipeline(), SCRATCH / "tiny")
-    every = {f"e{i}": vectors(1 + i % 16, seed=i) for i in range(NAMES)}
-    wanted = {name: expected("a", rows, "cat")[0] for name, rows in every.items()}
-    with ExitStack() as s3, ExitStack() as servers:
-        os.environ["AWS_ENDPOINT_URL"] = endpoint = s3.enter_context(minio_server())
-        registry = Registry(Bucket(endpoint, None).uri)
-        registry.publish(every)
-        for rows in (vectors(5, seed=-1), vectors(9, seed=-2)):
-            wanted[registry.publish(rows, "style")] = expected(rows)[0]
-        registry.set_alias("style", "prod", 1)
-        options = SCRATCH / "tiny", "--registry", registry.location, "--refresh-seconds", 5
-        settings = {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"}
-        urls, processes = zip(*(servers.enter_context(encoder_server(*options, **settings)) for _ in "ab"), strict=True)
-        events = {
-            "Cold start": int,
-            "Alias moved": lambda: registry.set_alias("style", "prod", 2),
-            "S3 stopped": s3.close,
+def tiny():
+    export(pipeline(full=True), folder := SCRATCH / "tiny")
+    every = {f"e{i}": vectors(1 + i % 8, seed=i) for i in range(NAMES)}
+    (registry := Registry(SCRATCH / "registry")).publish(every)
+    with ExitStack() as stack:
+        urls, processes, ready = [], [], []
+        for server in (encoder_server(folder, "--registry", registry.location), bare_server(folder, every)):
+            start = time.perf_counter()
+            url, process = stack.enter_context(server)
+            urls, processes, ready = [*urls, url], [*processes, process], [*ready, time.perf_counter() - start]
+        header("A new prompt with a reference each time", "ti_loader", "A bare handler", "Ratio")
+        ours, bare = (own[0] for own in medians(urls, {"prompt": SENTENCE}, 64))
+        row("Requests a second, 64 clients", f"{ours:,.0f}", f"{bare:,.0f}", f"{ours / bare:.2f}")
+        ours, bare = (own[1] for own in medians(urls, {"prompt": SENTENCE}, 1))
+        row("Median latency, one client", show(ours), show(bare), f"{ours / bare:.2f}")
+        row("Ready after", *map(show, ready), "")
+        row("Memory", *(f"{memory_of(process) / 1e6:.0f} MB" for process in processes), "")
+        header("Larger requests", "Requests a second, 64 clients", "Median latency, one client", "Reply")
+        larger = {
+            "Ten prompts": {"prompt": [f"{SENTENCE} {number}" for number in range(10)]},
+            "One prompt of ten sentences": {"prompt": ", ".join([SENTENCE] * 10)},
+            "Weights, and a negative prompt": {
+                "prompt": f"({SENTENCE}:1.2), [blue]",
+                "negative_prompt": "(<e0>:0.8), dog",
+                "syntax": "a1111",
+            },
         }
-        header("Phase", "Requests a second", "p50", "p99", "Replies", "Memory of both servers")
-        for seed, (label, event) in enumerate(events.items()):
-            event()
-            row(label, *phase(list(map(Client, urls)), wanted, seed), f"{memory(processes) / 1e6:,.0f} MB")
+        for label, fields in larger.items():
+            report(label, urls[0], fields)
+
+
+def report(label, url, fields):
+    ((rate, _, size),), ((_, latency, _),) = medians([url], fields, 64), medians([url], fields, 1)
+    row(label, f"{rate:,.0f}", show(latency), f"{size / 1e3:,.0f} kB")
+
+
+def real_sizes():
+    """With every result cached, the number of layers plays no part."""
+    for family, label in (("sd", "SD 1.5"), ("sdxl", "SDXL")):
+        export(shallow(family), SCRATCH / family, "float16")
+        with encoder_server(SCRATCH / family) as (url, _):
+            report(f"{label} in float16, results cached", url, {"prompt": "a red car", "negative_prompt": "blurry"})
 
 
 def overhead():
@@ -96,5 +130,6 @@ def overhead():
 
 if __name__ == "__main__":
     with torch.no_grad():
-        load_test()
+        tiny()
+        real_sizes()
         overhead()

@@ -18,6 +18,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import urlopen
 
+import psutil
+
 MINIO = shutil.which("minio", path=f"{Path(__file__).parents[2] / '.minio' / 'bin'}{os.pathsep}{os.environ['PATH']}")
 
 
@@ -32,7 +34,7 @@ def wait_for(url, process, seconds=120):
     while time.monotonic() < deadline and process.poll() is None:
         with suppress(OSError), urlopen(url, timeout=5):
             return
-        time.sleep(0.1)
+        time.sleep(0.02)
     raise RuntimeError(f"{url} did not come up")
 
 
@@ -156,3 +158,9 @@ def encoder_server(export, *options, **variables):
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def memory_of(process):
+    """The resident bytes of a process and its children."""
+    head = psutil.Process(process.pid)
+    return sum(member.memory_info().rss for member in (head, *head.children(recursive=True)))

@@ -86,9 +86,8 @@ class App:
             del job, outputs  # A slow reader would keep them in memory too.
             self.metrics.batch_size.observe(batch_size)
             self._count(200, start)
-            await self._send(
-                send, Reply(200, b"application/octet-stream", data, [(b"x-batch-size", b"%d" % batch_size)])
-            )
+            headers = [(b"x-batch-size", b"%d" % batch_size)]
+            await self._send(send, Reply(200, b"application/octet-stream", data, headers))
         finally:
             if size:
                 self.memory.give_back(namespace, size)
@@ -114,7 +113,8 @@ async def _body_of(headers: Mapping[bytes, bytes], receive: Receive) -> bytes | 
         message = await receive()
         if message["type"] != "http.request":
             return None
-        if len(body := body + message["body"]) <= protocol.MAX_BODY and not message["more_body"]:
+        body += message["body"]
+        if len(body) <= protocol.MAX_BODY and not message["more_body"]:
             return body
     raise Refusal(413, f"A request has at most {protocol.MAX_BODY:,} bytes. Send fewer prompts.")
 

@@ -87,7 +87,7 @@ class Batcher:
     async def _run(self, batch: Sequence[_Waiting]) -> None:
         try:
             done = await in_thread(partial(self._encode, [waiting.job for waiting in batch]))
-        except Exception:
+        except Exception:  # noqa: BLE001
             _log.exception("A batch could not be encoded.")
         else:
             for waiting, outputs in zip(batch, done, strict=True):

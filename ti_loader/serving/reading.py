@@ -64,7 +64,7 @@ class Reading:
         texts = [text for side in sides.values() for text in side]
         if len(texts) > 2 * protocol.MAX_WINDOWS:
             raise BadValueError(f"A request has {len(texts)} texts, and the limit is {protocol.MAX_WINDOWS} windows.")
-        references = self._root
+        texts, references = list(dict.fromkeys(texts)), self._root
         if namespace is not None:
             references = self._namespaces.fetched(namespace, lambda _: self._root.namespace(namespace))
         loaded: dict[str, Loaded | None] = {}
@@ -102,9 +102,7 @@ class Reading:
         readers = []
         for index, (role, vocabulary) in enumerate(self._vocabularies.items()):
             finder = partial(find, vocabulary, index)
-            uses = {
-                text: located(text, syntax, finder(syntax.unescaped(text)), finder) for text in dict.fromkeys(texts)
-            }
+            uses = {text: located(text, syntax, finder(syntax.unescaped(text)), finder) for text in texts}
             _check_triggers(sum(map(len, uses.values())))
             readers.append(Reader(role, vocabulary.words, vocabulary.length, syntax, uses, {}))
         return readers

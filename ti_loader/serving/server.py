@@ -75,7 +75,8 @@ def _announce(listener: socket.socket) -> None:
 def _supervise(settings: Settings, export: ExportFolder, listener: socket.socket) -> None:
     """Run a process for each worker. They share the socket, and each has its own queue and caches."""
     context, children, pipes = multiprocessing.get_context("spawn"), [], []
-    with tempfile.TemporaryDirectory(prefix="ti_loader_metrics_") as os.environ[METRICS_VARIABLE]:
+    with tempfile.TemporaryDirectory(prefix="ti_loader_metrics_") as folder:
+        os.environ[METRICS_VARIABLE] = folder
         try:
             for device in settings.devices:
                 ours, theirs = context.Pipe()

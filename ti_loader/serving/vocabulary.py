@@ -40,19 +40,19 @@ class ExportedVocabulary:
         tokenizer, settings = (export.read(f"{folder}/{name}") for name in TOKENIZER_FILES)
         try:
             backend, config = Tokenizer.from_buffer(tokenizer), json.loads(settings)
-            start, end, pad = (backend.token_to_id(config[f"{name}_token"]) for name in ("bos", "eos", "pad"))
+            every = backend.get_added_tokens_decoder()
+            special = {token.content: number for number, token in every.items()}
+            start, end, pad = (special[config[f"{name}_token"]] for name in ("bos", "eos", "pad"))
         except Exception as error:  # The tokenizers library raises plain exceptions.
-            raise TILoaderError(
-                f"The tokenizer in {export.path / folder} is damaged ({error}). Export again."
-            ) from error
+            raise TILoaderError(f"{export.path / folder} is damaged ({error}). Export again.") from error
         note = config.get(saved_tokens.STATE_KEY)
-        self.lexicon, ours = Lexicon(), set()
+        self.lexicon, ours = Lexicon(), set[int]()
         for entry in saved_tokens.entries_in(backend, note) if note else ():
             self.lexicon.add(entry)
             ours.update(entry.table_ids)
         added = {
             number: token
-            for number, token in backend.get_added_tokens_decoder().items()
+            for number, token in every.items()
             if number not in ours
             and not token.content.startswith(RESERVED)
             and not (token.special and config.get("split_special_tokens"))

@@ -27,6 +27,7 @@ test-pretrained: $(READY)
 
 test-wheel: $(READY)
 	PYTHON=$(BIN)/python bash .ci/check-wheel
+	PYTHON=$(BIN)/python bash .ci/check-server
 
 # A real S3 server, for the race tests and the benchmarks. Needs micromamba.
 minio: .minio/bin/minio

@@ -2,20 +2,21 @@ import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
 import pytest
+import torch
 import urllib3
-from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.models import pair, pipeline, vectors
+from tests.serving.helpers import metrics
+from tests.support.models import TINY, pair, pipeline, vectors, vectors_for
 from tests.support.oracle import assert_same, encode, expected, picture
 from tests.support.s3 import Bucket
 from tests.support.servers import Proxy, Reply, encoder_server
-from ti_loader import Registry, TILoaderError, attach
+from ti_loader import Registry, attach
 from ti_loader.cli import main
-from ti_loader.onnx import export
+from ti_loader.onnx import OnnxPromptEncoder, export
 from ti_loader.serving import Client
 
 KEY, QUEUE = "open sesame", 12
@@ -35,12 +36,6 @@ def served(moto_endpoint, tmp_path_factory):
         options = "--registry", registry.location, "--max-queue", QUEUE
         with encoder_server(folder / "export", *options, TI_LOADER_API_KEY=KEY, XDG_CACHE_HOME=str(folder)) as (url, _):
             yield SimpleNamespace(url=url, client=Client(url, api_key=KEY), proxy=proxy, pipe=pipe, folder=folder)
-
-
-def metrics(served):
-    text = urllib3.request("GET", f"{served.url}/metrics", headers={"X-API-Key": KEY}).data.decode()
-    samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
-    return {sample.name + sample.labels.get("status", ""): sample.value for sample in samples}
 
 
 def test_a_reply_is_what_the_pipeline_takes(served):
@@ -113,7 +108,7 @@ def test_a_bad_request_fails_alone(served):
     with ThreadPoolExecutor(5) as pool, ThreadPoolExecutor(5) as senders:
         found = list(senders.map(both, BAD * 2))
     assert_same(found, expected(pair(3), family="sdxl")[:1] * len(found), 2e-5)
-    counts = metrics(served)
+    counts = metrics(served.url, KEY)
     assert counts["ti_loader_batch_size_sum"] > counts["ti_loader_batch_size_count"]
     assert counts["ti_loader_requests_total413"] == 2
 
@@ -133,7 +128,7 @@ def test_only_the_health_check_is_open(served):
 def test_a_slow_read_holds_up_only_its_requests_and_the_queue_is_bounded(served):
     def wait_until_queued(count):
         deadline = time.monotonic() + 15
-        while metrics(served)["ti_loader_queue_length"] < count:
+        while metrics(served.url, KEY)["ti_loader_queue_length"] < count:
             assert time.monotonic() < deadline
 
     release = threading.Event()
@@ -161,24 +156,64 @@ def test_an_outage_is_503_for_what_is_not_cached(served):
         served.proxy.fault = lambda _: None
 
 
-def test_two_workers_stop_with_the_server(served, tmp_path):
-    with encoder_server(served.folder / "export", "--workers", 2, "--max-batch", 1, "--registry", tmp_path) as (
-        url,
-        process,
-    ):
-        assert_same(Client(url)("a cat")["prompt_embeds"], expected("a cat", family="sdxl")[0], 2e-5)
-        children = psutil.Process(process.pid).children(recursive=True)
-        assert {c.laddr.ip for child in children for c in child.net_connections()} == {"127.0.0.1"}
-        process.terminate()
-        assert process.wait(60) == 0
-        _, alive = psutil.wait_procs(children, timeout=5)
-        assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
-    with pytest.raises(TILoaderError, match="Cannot reach the server"):
-        Client(url)("a cat")
+@pytest.mark.parametrize("family", ["sd", "sd2", "refiner", "masked"])
+def test_every_family_and_every_kind_of_token_is_read_as_by_the_pipeline(family, tmp_path):
+    own = "sd" if family == "masked" else family
+    pipe = attach(pipeline(own, size=TINY | {"use_attention_mask": family == "masked"}))
+    pipe.load_textual_inversion_embeddings({"<Baked>": vectors_for(own, 2), "two masks": vectors_for(own, 3, seed=1)})
+    if own != "refiner":
+        pipe.tokenizer.add_tokens(["theirs"])
+        pipe.text_encoder.resize_token_embeddings(len(pipe.tokenizer))
+    export(pipe, tmp_path / "export")
+    (registry := Registry(tmp_path / "registry")).publish(vectors_for(own, 4, seed=2), "toy")
+    registry.publish(vectors(2, 48 if own == "refiner" else 32).bfloat16(), "coarse")
+    pipe.use_textual_inversion_registry(registry)
+    with encoder_server(tmp_path / "export", "--registry", registry.location) as (url, _):
+        for prompt, negative, syntax, skip in [
+            ("a <baked>, Two  Masks! theirs <TI#1030> <baked>_1", "<toy> é😀", None, None),
+            (["<toy@1> " + "a " * 90, "<coarse>"], "<baked> <|endoftext|> cat", None, 1),
+            ("(<toy>:1.3) wow! BREAK [two masks]", "(cat:0.5)", "a1111", 2),
+            ("(embedding:toy:1.3) (a cat)", "(embedding:baked:0.5)", "comfy", 1),
+        ]:
+            pipe.use_prompt_syntax(syntax)
+            wanted = encode(pipe, prompt, negative, clip_skip=skip, do_classifier_free_guidance=True)
+            found = Client(url)(prompt, negative, syntax=syntax, clip_skip=skip)
+            assert_same(dict(found), dict(zip(NAMES, wanted, strict=False)), 5e-5)
+
+
+def test_an_export_of_format_1_is_served(tmp_path):
+    folder = Path(__file__).parents[1] / "stored" / "format-1" / "export"
+    with encoder_server(folder, "--registry", tmp_path) as (url, _):
+        assert_same(dict(Client(url)("a <toy> cat")), OnnxPromptEncoder(folder)("a <toy> cat"), 1e-6)
+
+
+def test_float16_replies_and_vectors_that_would_overflow_them(tmp_path):
+    export(pipeline(), tmp_path / "export", "float16")
+    Registry(tmp_path / "registry").publish({"toy": vectors(2), "huge": vectors(2) * 1e7})
+    with encoder_server(tmp_path / "export", "--registry", tmp_path / "registry") as (url, _):
+        found = Client(url)("<toy>")["prompt_embeds"]
+        assert found.dtype == torch.float16
+        assert_same(found.float(), expected(vectors(2))[0], 2e-2)
+        with pytest.raises(ValueError, match="overflow float16"):
+            Client(url)("<huge>")
+
+
+def test_the_metrics_count_cache_hits_and_time_in_the_encoder(served):
+    before = metrics(served.url, KEY)
+    served.client("<toy@1> counted", "twice"), served.client("<toy@1> counted", "twice")
+    grown = {name: value - before.get(name, 0) for name, value in metrics(served.url, KEY).items()}
+    assert (grown["ti_loader_cache_hits_totalresults"], grown["ti_loader_cache_misses_totalresults"]) == (4, 4)
+    assert grown["ti_loader_cache_hits_totalembeddings"] >= 1
+    assert grown["ti_loader_encoder_seconds_count"] == grown["ti_loader_requests_total200"] == 2
 
 
 def test_what_cannot_be_served_is_refused_before_anything_listens(tmp_path, capsys, monkeypatch):
     monkeypatch.delenv("TI_LOADER_API_KEY", raising=False)
-    for options, message in ((["--host", "0.0.0.0"], "needs an API key"), ([], "holds no export")):
+    for options, message in (
+        (["--host", "0.0.0.0"], "needs an API key"),
+        ([], "holds no export"),
+        (["--keys", str(tmp_path / "none")], "Cannot read the keys"),
+        (["--keys", "k", "--namespace", "a"], "Leave one out"),
+    ):
         assert main(["serve", str(tmp_path), *options]) == 1
         assert message in capsys.readouterr().err

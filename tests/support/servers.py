@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -146,13 +146,17 @@ class Proxy(Server):
 
 
 @contextmanager
-def encoder_server(export, *options, **variables):
-    """`ti-loader serve` on loopback. Yields its address and its process."""
+def encoder_server(export, *options, log=None, wait=True, **variables):
+    """`ti-loader serve` on loopback, where it cannot import PyTorch. Yields its address and its process."""
     port = free_port()
     command = [sys.executable, "-m", "ti_loader", "serve", export, "--port", port, *options]
-    process = subprocess.Popen(list(map(str, command)), env=os.environ | variables, start_new_session=True)
+    paths = os.pathsep.join(filter(None, [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]))
+    settings = os.environ | {"PYTHONPATH": paths} | {name: str(value) for name, value in variables.items()}
+    with open(log, "wb") if log else nullcontext() as errors:
+        process = subprocess.Popen(list(map(str, command)), env=settings, stderr=errors, start_new_session=True)
     try:
-        wait_for(f"http://127.0.0.1:{port}/health", process)
+        if wait:
+            wait_for(f"http://127.0.0.1:{port}/health", process)
         yield f"http://127.0.0.1:{port}", process
     finally:
         with suppress(ProcessLookupError):

@@ -79,7 +79,8 @@ class Reader:
                 raise MissingOrForbiddenError(seen.refusal)
             if seen.record and (own is None or _answers_for(seen.record, reference.selector)):
                 version = seen.record.select(reference.selector)
-                self.stale_answers += self._served(version, path, reference.selector, since)
+                if self._served(version, path, reference.selector, since):
+                    self.stale_answers += 1
                 return version
         for seen in path.values():
             if seen.record:

@@ -108,14 +108,15 @@ class App:
 
 async def _body_of(headers: Mapping[bytes, bytes], receive: Receive) -> bytes | None:
     """None if the caller has gone."""
-    body, promised = b"", int(headers.get(b"content-length", 0))
+    body = bytearray()
+    promised = int(headers.get(b"content-length", 0))
     while max(promised, len(body)) <= protocol.MAX_BODY:
         message = await receive()
         if message["type"] != "http.request":
             return None
         body += message["body"]
         if len(body) <= protocol.MAX_BODY and not message["more_body"]:
-            return body
+            return bytes(body)
     raise Refusal(413, f"A request has at most {protocol.MAX_BODY:,} bytes. Send fewer prompts.")
 
 

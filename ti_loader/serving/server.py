@@ -41,8 +41,8 @@ def serve(settings: Settings) -> None:
     export = ExportFolder(settings.folder)  # Every worker gets this one's manifest, and so the same weights.
     recipe_of(export)
     usable_device(settings.devices[0], export.manifest.dtype)
-    _set_up_process()
     with _bound(settings.host, settings.port) as listener, suppress(KeyboardInterrupt):
+        _set_up_process()
         if len(settings.devices) == 1:
             worker.work(settings, export, settings.devices[0], listener, lambda: _announce(listener))
         else:

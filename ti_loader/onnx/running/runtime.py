@@ -20,6 +20,7 @@ from ti_loader.threads.recent import Recent
 PROBE_POSITIONS = slice(1, None, 10)
 MAX_SESSIONS = 3  # Each holds its own copy of the weights.
 _MAX_CACHED_OUTPUTS = 4
+_NARROW = 128  # Below this width, waking another thread takes longer than the work that it would do.
 
 
 class Window(NamedTuple):
@@ -64,6 +65,8 @@ class Runtime:
             self.length: int = self._probe["input_ids"].shape[1]
         except Exception as error:  # Protobuf and safetensors have their own exceptions.
             raise TILoaderError(f"The export in {export.path / name} is damaged ({error}). Export again.") from error
+        if self._probe[LEARNED].shape[1] < _NARROW:
+            self.device = device._replace(threads=1)
         self.outputs = [output.name for output in self.model.graph.output]
         self._only: Session | None = None
         self._sessions: Recent[Session] = Recent(MAX_SESSIONS)

@@ -10,6 +10,9 @@ import safetensors.torch
 from benchmarks.inputs import PROMPT, files, shallow
 from benchmarks.timing import header, median, once, race, row, show, versus
 from ti_loader import attach
+from ti_loader.pipeline.reading import readers_for
+from ti_loader.pipeline.slots import require_slots
+from ti_loader.prompts.calls import POSITIVE, plan_call
 
 PADDED = {"padding": "max_length", "max_length": 77, "truncation": True, "return_tensors": "pt"}
 
@@ -44,11 +47,19 @@ def tenant(pipe, source):
 
 
 def planning(pipe):
-    """`explain_prompt` makes the plan and reads it. The words are drawn anew for each prompt."""
+    """Each prompt's words are drawn anew, from 2,000 that recur as in real prompts, or from the whole vocabulary."""
     words = sorted(word[:-4] for word in pipe.tokenizer.get_vocab() if re.fullmatch("[a-z]+</w>", word))
-    draw = random.Random(0)
-    prompts = [" ".join(draw.sample(words, 39)) + " <e0>" for _ in range(501)]
-    return median(lambda: pipe.explain_prompt(prompts.pop()), repeat=500)
+    slots, draw = require_slots(pipe), random.Random(0)
+
+    def plan(prompt):
+        return plan_call(slots[0].recipe, readers_for(slots, [prompt], {}), {POSITIVE: [[prompt]]})
+
+    header("A prompt of 40 words, 10,000 loaded", "Planning", "`explain_prompt`", "Plain CLIP's tokenising")
+    plain = shallow().tokenizer
+    for label, pool in (("Words that recur", draw.sample(words, 2000)), ("Any words", words)):
+        prompts = [" ".join(draw.sample(pool, 39)) + " <e0>" for _ in range(3 * 700)]
+        runners = {work: lambda work=work: work(prompts.pop()) for work in (plan, pipe.explain_prompt, plain.encode)}
+        row(label, *map(show, race(runners, repeat=500, warm=200).values()))
 
 
 def main():
@@ -82,7 +93,7 @@ def main():
     seconds, crowded = first_load(Path(files(10_000)[0]).parent)
     versus("Load a folder of 10,000", seconds)
     versus("Make and drop a tenant's pipeline with one file, 10,000 loaded", tenant(crowded, extra))
-    versus("Plan a prompt of 40 words, 10,000 loaded", planning(crowded))
+    planning(crowded)
 
     header("Tokenise one prompt", "Time", "Times plain CLIP's")
     plain = shallow().tokenizer

@@ -71,7 +71,7 @@ def _refuse_halves(readers: Sequence[Reader]) -> None:
                     if theirs.get(start) is not whole and theirs.get(start) != whole:
                         raise BadValueError(
                             f"{whole.label} is in only one of this pipeline's text encoders, because another "
-                            "pipeline shares that one. Load it through this pipeline, with allow_replacement=True."
+                            "pipeline shares that one. Load it again through this pipeline, in place of that one."
                         )
 
 

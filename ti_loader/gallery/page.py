@@ -1,0 +1,154 @@
+"""Plain data to `index.html`. Nothing here knows an embedding or a model."""
+
+import base64
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
+from urllib.parse import quote
+
+import jinja2
+
+from ti_loader.errors import BadValueError
+from ti_loader.storage.folder import local_path, write_file
+
+_MARK = b'<meta name="generator" content="ti_loader">'
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A picture's file. The page shows a placeholder until the file exists.
+
+    Attributes:
+        file: Its path from the page's folder, with forward slashes.
+        label: A word or two that lie on the picture, such as "with".
+        caption: A line that goes under it in the large view, such as its prompt and seed.
+    """
+
+    file: str
+    label: str = ""
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Card:
+    """One thing to look at. Every text is shown as text, and the search finds it.
+
+    Attributes:
+        pictures: The card shows the first two, and its large view shows all.
+        trigger: The text that the copy button copies. Without one there is no button.
+        facts: Short lines on the card, by their names.
+        details: Further lines, which only the large view shows.
+        badges: Single words, such as a version's aliases.
+        note: What stands in place of the pictures if there are none.
+        models: The choices of the model filter that show this card.
+        folder: Its place in the folder filter, with forward slashes.
+        best: Whether it is marked as the best.
+    """
+
+    title: str
+    pictures: Sequence[Picture] = ()
+    trigger: str = ""
+    description: str = ""
+    facts: Mapping[str, str] = field(default_factory=dict)
+    details: Mapping[str, str] = field(default_factory=dict)
+    badges: Sequence[str] = ()
+    note: str = ""
+    models: Sequence[str] = ()
+    folder: str = ""
+    best: bool = False
+
+
+@dataclass(frozen=True)
+class Group:
+    """Cards that are duplicates of each other, given by their places in the list of cards."""
+
+    title: str
+    members: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A file that could not be read or drawn. `kind` is worded to follow a number of files."""
+
+    name: str
+    kind: str
+    reason: str
+
+
+def write_page(
+    folder: str | os.PathLike[str],
+    title: str,
+    cards: Sequence[Card],
+    *,
+    summary: str = "",
+    headline: Picture | None = None,
+    groups: Sequence[Group] = (),
+    problems: Sequence[Problem] = (),
+    force: bool = False,
+) -> Path:
+    """Write `index.html`, which needs nothing but the pictures that it names: no server and no network.
+
+    Args:
+        folder: Where the page goes. The caller puts the pictures there.
+        title: The page's heading.
+        cards: The cards, in the order in which they are shown.
+        summary: A line under the heading.
+        headline: A picture above the cards, such as a plot.
+        groups: The groups of duplicates.
+        problems: The files that are listed with a reason.
+        force: Replace an `index.html` that ti_loader did not write.
+
+    Returns:
+        The page's path.
+
+    Raises:
+        BadValueError: The folder is not local, or holds somebody else's `index.html`.
+
+    Example:
+        >>> card = Card("Step 40", [Picture("samples/40.png")], facts={"Validation loss": "0.081"}, best=True)
+        >>> write_page("run", "<toy>", [card], headline=Picture("loss.png", caption="The loss by step"))
+        PosixPath('run/index.html')
+    """
+    path = page_in(folder, force=force)
+    style, script, template = (_asset(name) for name in ("page.css", "page.js", "page.html"))
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "default": _plain}
+    html = environment.from_string(template).render(
+        title=title,
+        summary=summary,
+        headline=headline and _plain(headline),
+        contents={"cards": list(cards), "groups": list(groups), "problems": list(problems)},
+        style=style,
+        script=script,
+        style_hash=_policy_hash(style),
+        script_hash=_policy_hash(script),
+    )
+    write_file(path, html.encode(errors="replace"), durable=False)
+    return path
+
+
+def page_in(folder: str | os.PathLike[str], *, force: bool = False) -> Path:
+    """Where a folder's page goes. Without `force`, a page that ti_loader did not write is refused."""
+    path = local_path(folder) / "index.html"
+    if path.exists() and not force and _MARK not in path.read_bytes():
+        raise BadValueError(f"{path} exists, and is not a gallery. Move it, or choose another folder.")
+    return path
+
+
+def _asset(name: str) -> str:
+    return (files(__package__) / "web" / name).read_text(encoding="utf-8")
+
+
+def _policy_hash(text: str) -> str:
+    """The page's content security policy names its one script and its one style by this, and allows no other."""
+    return base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+
+
+def _plain(value: object) -> dict[str, object]:
+    """A record as JSON takes it. Facts become pairs, because JavaScript reorders keys that look like numbers."""
+    if isinstance(value, Picture):
+        return vars(value) | {"file": "./" + quote(os.fsencode(value.file))}
+    return {name: list(item.items()) if isinstance(item, Mapping) else item for name, item in vars(value).items()}

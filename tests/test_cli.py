@@ -1,14 +1,20 @@
 import json
+import shutil
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.torch
+import torch
+from diffusers import EulerDiscreteScheduler
 from PIL import Image
 
 from tests.formats.samples import READABLE, REFUSED, WIDE, A, B
-from tests.support.files import a1111, write
+from tests.support.checkpoints import single_file
+from tests.support.files import a1111, kohya_lora, write
 from tests.support.models import pipeline, vectors
 from tests.support.oracle import assert_reads, assert_same, stock
 from ti_loader import Registry, read_embeddings, toy
@@ -220,3 +226,94 @@ def test_generate_records_what_draws_the_picture_again(tmp_path, monkeypatch):
     for prompt in (record["prompt"], "a (<look@prod>:1.2) on blue"):
         assert main([*options, prompt]) == 0
     assert [Image.open(f"image-{n}.png").tobytes() == first.tobytes() for n in (2, 3)] == [True, False]
+
+
+def drawn(pipe, prompt, **options):
+    return np.asarray(pipe(prompt, num_inference_steps=2, generator=torch.Generator().manual_seed(0), **options)[0][0])
+
+
+def test_generate_takes_a_size_and_loras_with_weights_and_embeddings(run, tmp_path):
+    plain = toy.pipeline()
+    first, second = (kohya_lora(plain, ["unet"], seed=seed) for seed in (0, 1))
+    write(tmp_path / "one.safetensors", first | {"bundle_emb.<ink>.clip_l": A})
+    write(tmp_path / "two" / "pytorch_lora_weights.safetensors", second)
+    loras = "--lora", "one.safetensors:0.5", "--lora", "two"
+    assert "Loaded: <ink>" in run("generate", "--model", "toy", "--steps", 2, "--size", "48x32", *loras, "a <ink>")
+    plain.load_textual_inversion({"<ink>": A})
+    without = drawn(plain, "a <ink>", width=48, height=32)
+    plain.load_lora_weights(first, "one")
+    plain.load_lora_weights(second, "two")
+    plain.set_adapters(["one", "two"], [0.5, 1])
+    wanted, found = drawn(plain, "a <ink>", width=48, height=32), np.asarray(Image.open("image-1.png"), int)
+    assert abs(found - wanted).max() <= 1 < abs(found - without).max()
+    assert json.loads(Image.open("image-1.png").text["ti_loader"])["size"] == [48, 32]
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [None, b"<html>", {"emb_params": A}, {f"lora_unet_none.lora_{side}.weight": A for side in ("up", "down")}],
+)
+def test_generate_refuses_what_is_no_lora_for_its_model(contents, run, tmp_path):
+    if contents:
+        write(tmp_path / "a.safetensors", contents)
+    assert "a.safetensors" in run("generate", "--model", "toy", "--lora", "a.safetensors", "a", code=1)
+
+
+@pytest.mark.parametrize("size", ["0", "30x32", "32x", "80000"])
+def test_generate_refuses_a_size_before_it_opens_the_model(size, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["generate", "--model", "toy", "--size", size, "a"])
+    assert "multiples of 8" in capsys.readouterr().err
+
+
+def test_generate_escapes_what_would_steer_the_terminal(run, tmp_path):
+    write(tmp_path / "a.bin", {(trigger := "<a\x1b]0;b\x07>"): A})
+    printed = run("generate", "--model", "toy", "--steps", 1, "--embedding", "a.bin", "--output", "\x1b.png", trigger)
+    assert printed.replace("\n", "").isprintable() and r"Loaded: <a\x1b]0;b\x07>" in printed
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    assert capsys.readouterr().out == f"ti-loader {project['version']}\n"
+
+
+def write_settings(folder):
+    """All of the toy model's folder but its weights."""
+    shutil.copytree(toy.MODEL, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    return folder
+
+
+@pytest.mark.parametrize("name", ["toy.safetensors", "toy.ckpt"])
+def test_a_single_file_with_its_settings_beside_it_is_a_model(name, run, tmp_path):
+    weights = single_file(toy.pipeline())
+    path = write(write_settings(tmp_path / "m") / name, {"state_dict": weights} if "ckpt" in name else weights)
+    run("generate", "--model", path, "--steps", 2, "a red ring")
+    assert np.array_equal(Image.open("image-1.png"), drawn(toy.pipeline(), "a red ring"))
+    nearest = [run("inspect", toy.EMBEDDINGS, "--model", model, "--json") for model in (path, "toy")]
+    assert nearest[0] == nearest[1]
+
+
+def test_a_single_file_alone_takes_its_base_models_settings_from_the_hub_cache(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    write(tmp_path / "v.safetensors", single_file(plain := toy.pipeline()) | {"v_pred": torch.zeros(0)})
+    words = "generate", "--model", "v.safetensors", "--steps", 2, "a red ring"
+    assert "stable-diffusion-v1-5, which cannot be fetched" in run(*words, code=1)
+    repository = tmp_path / "hub" / "models--stable-diffusion-v1-5--stable-diffusion-v1-5"
+    write_settings(repository / "snapshots" / ("0" * 40))
+    write(repository / "refs" / "main", b"0" * 40)
+    run(*words)
+    plain.scheduler = EulerDiscreteScheduler.from_config(plain.scheduler.config, prediction_type="v_prediction")
+    assert np.array_equal(Image.open("image-1.png"), drawn(plain, "a red ring"))
+
+
+def test_a_file_that_is_no_whole_model_is_refused(run, tmp_path):
+    weights, folder = single_file(toy.pipeline()), write_settings(tmp_path / "m")
+    write(folder / "lora.safetensors", kohya_lora(toy.pipeline(), ["unet"]))
+    write(folder / "cut.safetensors", write(folder / "whole.safetensors", weights).read_bytes()[:-9])
+    write(folder / "list.ckpt", [A])
+    write(folder / "unet.safetensors", {key: value for key, value in weights.items() if key.startswith("model.")})
+    for name in ("lora.safetensors", "cut.safetensors", "unet.safetensors", "list.ckpt", "gone.ckpt"):
+        assert "Cannot open the model" in run("generate", "--model", folder / name, "a", code=1)

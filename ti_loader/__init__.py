@@ -10,6 +10,7 @@ from ti_loader.errors import TILoaderError
 
 if TYPE_CHECKING:
     from ti_loader.embedding import Embedding
+    from ti_loader.merging import merge
     from ti_loader.pipeline.mixin import TextualInversionLoaderMixin, attach
     from ti_loader.pipeline.tokenizer import MultiTokenCLIPTokenizer
     from ti_loader.registry import Registry
@@ -22,6 +23,7 @@ __all__ = [
     "TILoaderError",
     "TextualInversionLoaderMixin",
     "attach",
+    "merge",
     "read_embeddings",
 ]
 
@@ -31,6 +33,7 @@ _MODULES = {
     "Registry": "registry",
     "TextualInversionLoaderMixin": "pipeline.mixin",
     "attach": "pipeline.mixin",
+    "merge": "merging",
     "read_embeddings": "sources",
 }
 

@@ -2,12 +2,15 @@
 
 import hashlib
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TypeAlias, cast
 
 import torch
 
+from ti_loader import display
 from ti_loader.errors import BadValueError
 
 MAX_VECTORS = 1024
@@ -117,6 +120,37 @@ class Embedding:
     def has_vectors_of(self, other: "Embedding") -> bool:
         """Whether both hold the same numbers, whatever their triggers and dtypes."""
         return self.shapes == other.shapes and self.digest == other.digest
+
+    def save(self, path: str | os.PathLike[str], *, force: bool = False) -> Path:
+        """Write safetensors that A1111, ComfyUI and diffusers read, with the triggers and the metadata.
+
+        Args:
+            path: A local `.safetensors` file. Its folder is made if need be.
+            force: Replace a file with other contents.
+
+        Returns:
+            The file's path.
+
+        Raises:
+            TILoaderError: The path has another extension, holds another file, or cannot be written.
+
+        Example:
+            >>> pipe.textual_inversions["<cat-toy>"].save("cat-toy.safetensors")
+            PosixPath('cat-toy.safetensors')
+        """
+        from ti_loader.sources.saving import save
+
+        return save(self, path, force=force)
+
+    def _repr_html_(self) -> str:
+        parts = zip(self.encoders, self.shapes, strict=True)
+        facts = {name: f"{rows} vector(s) of width {width}" for name, (rows, width) in parts} | {
+            "Also fires as": ", ".join((*self.aliases, *self.row_triggers)),
+            "Source": self.source,
+            "Layout": self.layout,
+            "Digest": self.digest[:12],
+        }
+        return display.box(self.trigger, display.table(facts), display.folded("Metadata", display.table(self.metadata)))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Embedding) and self.trigger == other.trigger and self.has_vectors_of(other)

@@ -1,14 +1,21 @@
 import io
 import json
+import os
+import pickle
 import random
+import shutil
+import subprocess
+import sys
 import tarfile
 
+import boto3
 import numpy as np
 import pytest
 import torch
 import transformers
 import webdataset
 from PIL import Image
+from torch.utils.data import ConcatDataset, DataLoader
 
 from tests.support.files import write
 from tests.support.models import tokenizer, vectors
@@ -138,3 +145,74 @@ def test_a_plain_tar_of_a_folder(tmp_path):
     write(tmp_path / "cut.tar", (tmp_path / "all.tar").read_bytes()[:1560])
     with pytest.raises(ValueError, match=r"cut\.tar is not a whole tar file"):
         ImageTextDataset(tmp_path / "cut.tar", tokenizer(), "<x>")
+
+
+ROWS = 'a.png,"a <x>, red"\nb.png,"the <x>\non two lines"\n'
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        f"sep=,\r\nfile_name,text\r\n{ROWS}",
+        f"My pictures; 2027,\n\nfile_name,text\n{ROWS}",
+        f'"File Name","Text"\n{ROWS} , \n',
+        'sep=;\nFilename;Caption;;\na.png;a <x>, red;;\nb.png;"the <x>\non two lines";;',
+    ],
+)
+def test_what_lies_above_the_header_and_how_it_is_spelled_change_nothing(table, tmp_path):
+    data = dataset(tmp_path, {"a.png": picture(), "b.png": picture(), "metadata.csv": table.encode()})
+    assert captions(data) == [["a <x>, red"], ["the <x>\non two lines"]]
+
+
+@pytest.mark.parametrize("rest", ["", "\n", "\nc.png,my <x>\n", '\nc.png,"my <x>"\n', '\nc.png,a <x> of 12"\n'])
+def test_an_unclosed_quote_is_refused_with_its_line(rest, tmp_path):
+    table = f'sep=,\nfile_name,text\na.png,<x>\nb.png,"a <x>{rest}'
+    with pytest.raises(ValueError, match=r"line 4, is not valid CSV \(a quote is not closed"):
+        dataset(tmp_path, {f"{name}.png": picture() for name in "abc"} | {"metadata.csv": table.encode()})
+
+
+PEAK = """
+import sys, psutil
+from tests.support.models import tokenizer
+from ti_loader.training import ImageTextDataset
+tok, before = tokenizer(), psutil.Process().memory_info().rss
+data = ImageTextDataset(sys.argv[1], tok, "<x>")
+data[0], data[39]
+print(len(data), int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024 - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_forty_large_photos_take_little_memory(tmp_path):
+    exif, photo = Image.Exif(), Image.effect_noise((60, 40), 64).convert("RGB").resize((6000, 4000), 0)
+    exif[0x0112] = 6
+    photo.save(tmp_path / "00.jpg", exif=exif, progressive=True)
+    photo.save(tmp_path / "01.jpg", exif=exif)
+    for number in range(2, 39):
+        shutil.copy(tmp_path / f"0{int(number > 7)}.jpg", tmp_path / f"{number:02}.jpg")
+    photo.convert("RGBA").save(tmp_path / "39.png", exif=exif, compress_level=1)
+    found = subprocess.run([sys.executable, "-c", PEAK, tmp_path], capture_output=True, text=True, check=True)
+    count, growth = map(int, found.stdout.split())
+    assert count == 40 and growth < 0.5e9
+
+
+def test_a_large_picture_that_is_cut_short_is_reported(tmp_path):
+    Image.effect_noise((1500, 1000), 64).save(buffer := io.BytesIO(), "JPEG")
+    with pytest.raises(ValueError, match=r"(?s)1 problem.*cut\.jpg cannot be read"):
+        dataset(tmp_path, {"cut.jpg": buffer.getvalue()[:-5000], "whole.jpg": buffer.getvalue()})
+
+
+def test_datasets_on_s3_in_a_spawned_worker(pipe, s3):
+    pipe.add_textual_inversion_embedding("<x>", vectors(3))
+    s3.put("set/a.png", picture())
+    s3.put("set/a.txt", b"a <x>")
+    keyed = boto3.Session(os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"])
+    tenant = pipe.with_textual_inversions({"<x>": vectors(2)})
+    sets = [
+        ImageTextDataset(f"{s3.uri}/set", owner.tokenizer, "<x>", size=8, boto3_session=session)
+        for owner, session in ((pipe, None), (tenant, boto3.Session()), (pipe, keyed))
+    ]
+    loader = DataLoader(ConcatDataset(sets), batch_size=None, num_workers=1, multiprocessing_context="spawn")
+    assert_same(list(loader), [data[0] for data in sets])
+    with pytest.raises(ValueError, match="secret key"):
+        pickle.dumps(sets[2])

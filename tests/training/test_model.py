@@ -45,7 +45,7 @@ def test_loss_and_gradient_equal_those_of_stock_modules(family, checkpointing, p
     assert pipe.unet.is_gradient_checkpointing == checkpointing
 
 
-def test_composers_interface(pipe, pictures, caplog):
+def test_the_methods_for_your_own_loop(pipe, pictures, caplog):
     with caplog.at_level(logging.INFO, "ti_loader.training"):
         model = TextualInversionModel(pipe, "<x>", vectors=2)
     assert " in total, 64 trainable" in caplog.text

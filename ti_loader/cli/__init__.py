@@ -7,15 +7,26 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from ti_loader.cli import _output, demo, export, files, generate, registry, train
+from ti_loader.cli import _output, demo, export, files, generate, merge, registry, train
 from ti_loader.errors import TILoaderError
+
+
+class _Version(argparse.Action):
+    """Argparse's own action needs the version beforehand, and finding it would slow every command."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(parser.prog, version("ti-loader"))
+        parser.exit()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. A refusal is one message on standard error and exit code 1."""
     parser = argparse.ArgumentParser(prog="ti-loader", description="Manage textual-inversion embeddings.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (demo, generate, files, registry, export, train):
+    for module in (demo, generate, files, merge, registry, export, train):
         module.register(commands)
     arguments = parser.parse_args(argv)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It warns of image processors that are not used.

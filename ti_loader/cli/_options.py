@@ -2,15 +2,18 @@
 
 import argparse
 import math
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
+    from ti_loader.embedding import Embedding
     from ti_loader.registry import Registry
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"  # noqa: SLF001
 SOURCE = "a file, a folder, s3://bucket/key or hf://owner/repo"
-MODEL = "a diffusers model's folder or Hub id, or 'toy' for the built-in one"
+ONE_SOURCE = "a file, s3://bucket/key, hf://owner/repo, or a registry's '<name@version>'"
+MODEL = "a diffusers model's folder or Hub id, a checkpoint file, or 'toy' for the built-in one"
 
 
 def command(commands: Commands, name: str, run: Callable[[Any], int | None]) -> argparse.ArgumentParser:
@@ -56,6 +59,12 @@ def open_registry(arguments: Any, *, refresh_seconds: float | None = None) -> "R
         options["boto3_session"] = anonymous_session()
     root = Registry(arguments.registry, **options)
     return root if arguments.namespace is None else root.namespace(arguments.namespace)
+
+
+def resolved(source: str, arguments: Any) -> "str | Embedding":
+    """A source as it was given, or the registry's embedding if it is a reference in angle brackets."""
+    is_reference = re.fullmatch(r"<[^<>\s]+>", source)
+    return open_registry(arguments).get(source[1:-1]) if is_reference else source
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ti_loader.cli._advice import for_commands
 from ti_loader.errors import BadValueError
 from ti_loader.storage.folder import local_path, write_file
 
@@ -17,9 +18,14 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
+def say(text: object) -> None:
+    """Print a line that may hold a trigger, a prompt or a file's name."""
+    print(printable(str(text)))
+
+
 def complain(message: object, *_: object) -> None:
     """Print a refusal or a warning on standard error."""
-    print(f"ti-loader: {printable(str(message))}", file=sys.stderr)
+    print(f"ti-loader: {printable(for_commands(str(message)))}", file=sys.stderr)
 
 
 def confirm(question: str) -> None:
@@ -42,13 +48,19 @@ def _cell(name: str, value: Any) -> str:
     return printable(text[:12] if name == "digest" else text)
 
 
-def show(rows: Sequence[Mapping[str, Any]], columns: Sequence[str], *, as_json: bool = False) -> None:
-    """Print every field as JSON, or some as a table. A pipe gets a line for each row, with tabs between cells."""
+def show(rows: Sequence[Mapping[str, Any]], columns: Sequence[str], *, as_json: bool = False, below: str = "") -> None:
+    """Print every field as JSON, or some as a table. A pipe gets a line for each row, with tabs between cells.
+
+    `below` names a field that is too long for a terminal's column. It follows the table, and is a pipe's last cell.
+    """
+    rows = [{**row, "error": for_commands(row["error"])} if isinstance(row.get("error"), str) else row for row in rows]
     if as_json:
         print(json.dumps(rows, indent=2))
         return
+    is_plain = not sys.stdout.isatty() or len(rows) > _PLAIN_FROM
+    columns = [*columns, below] if below and is_plain else columns
     cells = [[_cell(name, row.get(name)) for name in columns] for row in rows]
-    if not sys.stdout.isatty() or len(rows) > _PLAIN_FROM:
+    if is_plain:
         print("\n".join("\t".join(cell.replace("\n", " ") for cell in line) for line in [columns, *cells]))
         return
     from rich import box
@@ -59,6 +71,8 @@ def show(rows: Sequence[Mapping[str, Any]], columns: Sequence[str], *, as_json: 
     for line in cells:
         table.add_row(*line)
     Console(markup=False, emoji=False, highlight=False).print(table)
+    for row in (row for row in rows if row.get(below)):
+        print(f"{columns[0]} {_cell(columns[0], row[columns[0]])}: {_cell(below, row[below])}")
 
 
 def write_new(files: Mapping[Path, bytes], *, force: bool) -> None:

@@ -1,14 +1,19 @@
 """`generate`."""
 
+import argparse
 import itertools
 import json
+import os
+import re
+import warnings
 from pathlib import Path
 from typing import Any
 
-from ti_loader.cli import _options
-from ti_loader.errors import BadValueError
+from ti_loader.cli import _options, _output
+from ti_loader.errors import BadValueError, NotFoundError, TILoaderError, needs_extra
 
 RECORD_KEY = "ti_loader"
+MAX_SIDE = 8192
 
 
 def register(commands: _options.Commands) -> None:
@@ -16,6 +21,15 @@ def register(commands: _options.Commands) -> None:
     parser.add_argument("prompt", metavar="PROMPT")
     _options.add_model(parser)
     _options.add_embeddings(parser)
+    parser.add_argument(
+        "--lora",
+        action="append",
+        default=[],
+        type=_lora,
+        metavar="LORA[:WEIGHT]",
+        help="a LoRA's file, folder or Hub id, such as ink.safetensors:0.8; may be given many times",
+    )
+    parser.add_argument("--size", type=_size, help="WIDTHxHEIGHT, or a square's side (default: the model's)")
     parser.add_argument("--negative-prompt")
     _options.add_syntax(parser)
     parser.add_argument("--steps", type=_options.count, default=25, help="denoising steps (default: %(default)s)")
@@ -23,6 +37,18 @@ def register(commands: _options.Commands) -> None:
     parser.add_argument("--seed", type=int, default=0, help="(default: %(default)s)")
     parser.add_argument("--output", type=Path, help="the picture's file (default: the first free image-N.png)")
     _options.add_registry(parser)
+
+
+def _size(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([1-9]\d*)(?:[xX*\u00d7]([1-9]\d*))?", text)
+    if not match or any(int(side) % 8 or int(side) > MAX_SIDE for side in match.groups(match[1])):
+        raise argparse.ArgumentTypeError(f"must be like 512 or 512x768, in multiples of 8 up to {MAX_SIDE}")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _lora(text: str) -> tuple[str, float]:
+    match = re.fullmatch(r"(.+):(-?\d*\.?\d+)", text)
+    return (match[1], float(match[2])) if match else (text, 1.0)
 
 
 def generate(arguments: Any) -> None:
@@ -40,25 +66,57 @@ def generate(arguments: Any) -> None:
     on_gpu = torch.cuda.is_available()
     pipe = open_model(arguments.model, dtype=torch.float16 if on_gpu else torch.float32)
     if arguments.embedding:
-        print("Loaded:", ", ".join(pipe.load_textual_inversion_embeddings(arguments.embedding).loaded))
+        pipe.load_textual_inversion_embeddings(arguments.embedding)
+    if arguments.lora:
+        _load_loras(pipe, arguments.lora)
+    if pipe.textual_inversions:
+        _output.say(f"Loaded: {', '.join(pipe.textual_inversions)}")
     pipe.use_textual_inversion_registry(_options.open_registry(arguments))
     pipe.use_prompt_syntax(arguments.syntax)
     record = _pinned_record(pipe, arguments)
     given = {"negative_prompt": record["negative_prompt"], "guidance_scale": arguments.guidance}
+    given |= dict(zip(("width", "height"), arguments.size or (), strict=False))
     options = {name: value for name, value in given.items() if value is not None}
     options |= {"num_inference_steps": arguments.steps, "generator": torch.Generator().manual_seed(arguments.seed)}
     text = PngImagePlugin.PngInfo()
     text.add_text(RECORD_KEY, json.dumps(record))
     pipe.to("cuda" if on_gpu else "cpu")(prompt=record["prompt"], **options).images[0].save(output, pnginfo=text)
-    print(f"Wrote {output}")
+    _output.say(f"Wrote {output}")
+
+
+def _load_loras(pipe: Any, loras: list[tuple[str, float]]) -> None:
+    """Load each LoRA, with the embeddings that it carries, at its weight."""
+    with needs_extra("lora"):
+        import peft  # noqa: F401
+    from safetensors import SafetensorError
+
+    from ti_loader.formats.refusals import summary_of
+
+    warnings.filterwarnings("ignore", "Already found a `peft_config`")  # Several adapters are what was asked for.
+    names = [f"lora_{number}" for number in range(len(loras))]
+    for name, (source, _) in zip(names, loras, strict=True):
+        path = os.path.expanduser(source)
+        if path.endswith(".safetensors") and not os.path.exists(path):  # Diffusers would look for it on the Hub.
+            raise NotFoundError(f"The LoRA {source} does not exist. Check the path.")
+        try:
+            folder, file = os.path.split(os.path.abspath(path)) if os.path.isfile(path) else (path, None)
+            pipe.load_lora_weights(folder, name, weight_name=file)
+            if not any(name in own for own in pipe.get_list_adapters().values()):
+                raise ValueError("None of its weights is for this model.")
+        except TILoaderError:
+            raise
+        except (OSError, ValueError, LookupError, RuntimeError, SafetensorError) as error:
+            cause = summary_of(error)
+            raise BadValueError(f"Cannot load {source}. Give a LoRA that was made for this model. ({cause})") from error
+    pipe.set_adapters(names, [weight for _, weight in loras])
 
 
 def _pinned_record(pipe: Any, arguments: Any) -> dict[str, Any]:
     """Explain the prompts, and return what is needed to draw the picture again. Their references are pinned."""
-    names = "prompt", "negative_prompt", "syntax", "seed", "steps", "guidance"
+    names = "prompt", "negative_prompt", "syntax", "seed", "steps", "guidance", "size", "lora"
     record: dict[str, Any] = {name: getattr(arguments, name) for name in names} | {"embeddings": {}}
     for name in (name for name in names[:2] if record[name]):
-        print(explanation := pipe.explain_prompt(record[name]))
+        _output.say(explanation := pipe.explain_prompt(record[name]))
         record[name] = explanation.pinned
         record["embeddings"] |= {use.trigger: use.embedding.digest for use in explanation.fired if use.embedding}
     return record

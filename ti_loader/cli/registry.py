@@ -85,7 +85,7 @@ def history(arguments: Any) -> None:
     """List the versions of a name."""
     rows = [vars(version) for version in _options.open_registry(arguments).history(arguments.name)]
     columns = ["version", "aliases", "shapes", "time", "digest", "origin", "description", "triggers"]
-    _output.show(rows, columns, as_json=arguments.json)
+    _output.show(rows, columns, as_json=arguments.json, below="metadata")
 
 
 def log(arguments: Any) -> None:

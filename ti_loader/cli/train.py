@@ -6,12 +6,12 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from ti_loader.cli import _options
+from ti_loader.cli import _options, _output
 
 _SETTINGS: dict[str, dict[str, Any]] = {
-    "--vectors": {"type": int, "help": "how many vectors the embedding has (default: 1)"},
+    "--vectors": {"type": int, "help": "how many vectors the embedding has (default: 1, or those of --init)"},
     "--steps": {"type": int, "help": "(default: 1000)"},
-    "--init": {"help": "words to start from, such as 'toy' (default: the kind)"},
+    "--init": {"help": f"what to start from: words such as 'toy', {_options.ONE_SOURCE} (default: the kind)"},
     "--kind": {"choices": ["object", "style"], "help": "the templates for pictures with no caption"},
     "--size": {"type": int, "help": "the pictures' side in pixels (default: the model's)"},
     "--batch-size": {"type": int, "help": "pictures in one pass of one process (default: 1)"},
@@ -44,11 +44,14 @@ def train(arguments: Any) -> None:
     from ti_loader import training
     from ti_loader.cli._models import open_model
     from ti_loader.registry.names import checked_name
-    from ti_loader.training import loop
+    from ti_loader.training.folder import RunFolder
+    from ti_loader.training.starts import read_start
 
     names = vars(arguments).keys() & {field.name for field in dataclasses.fields(training.Settings)}
     settings = training.Settings(**{name: getattr(arguments, name) for name in names})
-    loop.run_folder(arguments.output)
+    RunFolder(arguments.output).open()  # What can be refused with no model is refused before one is loaded.
+    if isinstance(settings.init, str):
+        settings = dataclasses.replace(settings, init=read_start(_options.resolved(settings.init, arguments)))
     name = None if arguments.publish is None else checked_name(arguments.publish)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("ti_loader").setLevel(logging.INFO)
@@ -57,6 +60,8 @@ def train(arguments: Any) -> None:
     result = training.train(pipe, arguments.data, arguments.trigger, arguments.output, settings)
     if result.is_main:
         first, *_, last = result.validation.values()
-        print(f"Wrote {arguments.output}. Validation loss: {first:.4f} to {last:.4f}. Samples: {result.folder}")
+        _output.say(f"Wrote {arguments.output}. Validation loss: {first:.4f} to {last:.4f}.")
+        _output.say(f"Best: step {result.best_step}, with {result.validation[result.best_step]:.4f}, in {result.best}")
+        _output.say(f"Compare the checkpoints in {result.folder / 'index.html'}")
         if name:
-            print(f"Published {name}@{_options.open_registry(arguments).publish(arguments.output, name)}")
+            _output.say(f"Published {name}@{_options.open_registry(arguments).publish(arguments.output, name)}")

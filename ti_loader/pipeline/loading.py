@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
+from ti_loader import display
 from ti_loader.embedding import Embedding
 from ti_loader.errors import BadValueError
 from ti_loader.formats.refusals import Kind, Unusable
@@ -31,12 +33,37 @@ class LoadReport:
     skipped: Skipped
     renamed: dict[str, str] = field(default_factory=dict)
 
+    def _repr_html_(self) -> str:
+        parts = [
+            display.words(self.loaded),
+            display.folded(f"{len(self.renamed)} renamed", display.table(self.renamed)),
+        ]
+        for kind, count in self.skipped.counts.items():
+            reasons = {file: reason for file, reason in self.skipped.items() if self.skipped.kind_of(file) == kind}
+            parts.append(display.folded(f"Skipped: {count} {kind}", display.table(reasons)))
+        return display.box(f"Loaded {len(self.loaded)} embedding(s)", *parts)
+
+
+class Advice(NamedTuple):
+    """The ways out that a method offers: of a trigger that is loaded, and of one that is a word."""
+
+    loaded: str = "Pass allow_replacement=True to replace it, or load it as {'<other-name>': source}."
+    word: str = "Load it as {'<WORD>': source}, or shadow the word with allow_replacement=True."
+
+
+BY_SOURCE = Advice()
+BY_TOKEN = Advice("Unload that one first, or pass another token.", "Pass the token '<WORD>' instead.")
+IN_LORA = Advice(
+    "Pass allow_replacement=True to replace it, or unload that one first.",
+    "Pass allow_replacement=True to shadow the word.",
+)
+
 
 class _Checker:
     """Checks embeddings against a pipeline, and keeps the entries of each by the embedding's identity."""
 
-    def __init__(self, slots: Sequence[Slot], *, replace: bool, shadow: bool) -> None:
-        self.slots, self.replace, self.shadow = slots, replace, shadow
+    def __init__(self, slots: Sequence[Slot], *, replace: bool, shadow: bool, advice: Advice) -> None:
+        self.slots, self.replace, self.shadow, self.advice = slots, replace, shadow, advice
         self.sockets = [slot.socket for slot in slots]
         self.weights = [slot.weight if is_plain(slot.weight) else None for slot in slots]
         self.lexicons = [slot.vocabulary.lexicon for slot in slots]
@@ -63,26 +90,24 @@ class _Checker:
             is_same = not named and all(old and old.embedding and old.embedding == embedding for old in loaded)
             if not self.replace and not is_same:
                 raise NameTaken(
-                    f"{embedding.label} clashes with {clash.trigger!r}, which is already loaded. "
-                    "Pass allow_replacement=True to replace it, or load it as {'<other-name>': source}."
+                    f"{embedding.label} clashes with {clash.trigger!r}, which is already loaded. {self.advice.loaded}"
                 )
         elif not self.shadow and self.is_word(entries[0].key):
             raise NameTaken(
                 f"{embedding.label} clashes with a word that is already in {_vocabulary_name(self.slots)}'s "
-                f"vocabulary. Load it as {{'<{embedding.trigger}>': source}}, or shadow the word with "
-                "allow_replacement=True.",
+                f"vocabulary. {self.advice.word.replace('WORD', embedding.trigger)}",
                 is_word=True,
             )
 
 
 def checked_entries(
-    slots: Sequence[Slot], reading: Reading, *, replace: bool, shadow: bool
+    slots: Sequence[Slot], reading: Reading, *, replace: bool, shadow: bool, advice: Advice = BY_SOURCE
 ) -> tuple[list[list[Entry]], LoadReport]:
     """Check what was read, and make each slot's entries. Nothing changes.
 
     `replace` allows a trigger that is loaded already, and `shadow` one that is a vocabulary word.
     """
-    checker = _Checker(slots, replace=replace, shadow=shadow)
+    checker = _Checker(slots, replace=replace, shadow=shadow, advice=advice)
     embeddings, skipped = reading.select(checker, aliases_in_use=checker.lexicons[0].others)
     entries = [[checker.entries[id(embedding)][index] for embedding in embeddings] for index in range(len(slots))]
     for slot, own in zip(slots, entries, strict=True):  # This is no fault of a file, so none is skipped for it.
@@ -101,10 +126,12 @@ def _vocabulary_name(slots: Sequence[Slot]) -> str:
     return "T5" if slots[0].role.kind == "t5" else "CLIP"
 
 
-def load(slots: Sequence[Slot], reading: Reading, *, replace: bool, shadow: bool) -> LoadReport:
+def load(
+    slots: Sequence[Slot], reading: Reading, *, replace: bool, shadow: bool, advice: Advice = BY_SOURCE
+) -> LoadReport:
     """Load for every user of these tokenizers. What a tenant loads gets no rows of the token table."""
     with LOCK:
-        entries, report = checked_entries(slots, reading, replace=replace, shadow=shadow)
+        entries, report = checked_entries(slots, reading, replace=replace, shadow=shadow, advice=advice)
         if not any(slot.vocabulary.parent for slot in slots):
             _give_rows(slots, entries)
         for slot, own in zip(slots, entries, strict=True):

@@ -197,7 +197,7 @@ def _checked_new(slots: Sequence[Slot], embeddings: Sequence[Embedding], name: s
         old = slots[0].vocabulary.lexicon.entries.get(key_of(embedding.trigger))
         if not old or not old.embedding or not old.embedding.has_vectors_of(embedding):
             (swapped if old and _owners(slots, old.private_id) == {name} else new).append(embedding)
-    loading.checked_entries(slots, read_sources(new), replace=replace, shadow=replace)
+    loading.checked_entries(slots, read_sources(new), replace=replace, shadow=replace, advice=loading.IN_LORA)
     loading.checked_entries(slots, read_sources(swapped), replace=True, shadow=True)
     return new + swapped
 

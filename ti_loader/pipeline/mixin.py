@@ -63,7 +63,8 @@ class TextualInversionLoaderMixin(stock.StockMethods):
             if isinstance(embedding, Embedding)
             else embedding
         )
-        loading.load(require_slots(self), read_sources(Embedding(token, vectors)), replace=True, shadow=False)
+        reading = read_sources(Embedding(token, vectors))
+        loading.load(require_slots(self), reading, replace=True, shadow=False, advice=loading.BY_TOKEN)
 
     def unload_textual_inversion_embeddings(self, tokens: str | Iterable[str] | None = None) -> None:
         """Unload the given triggers, or all with `None`. An encode in flight finishes with the old vectors."""

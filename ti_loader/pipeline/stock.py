@@ -55,7 +55,7 @@ class StockMethods:
             embeddings = [_part_for(slot, embedding) for embedding in embeddings]
         elif not all(_parts_that_fit(slot, embedding) == list(embedding.encoders) for embedding in embeddings):
             slots = require_slots(self)
-        loading.load(slots, read_sources(embeddings), replace=False, shadow=False)
+        loading.load(slots, read_sources(embeddings), replace=False, shadow=False, advice=loading.BY_TOKEN)
 
     def unload_textual_inversion(
         self, tokens: str | list[str] | None = None, tokenizer: Any = None, text_encoder: Any = None

@@ -1,11 +1,11 @@
 """Captions: from text files, from a metadata table, or from templates."""
 
-import csv
 import io
 import json
 from typing import Any
 
 from ti_loader.errors import BadValueError
+from ti_loader.training import tables
 
 MAX_BYTES = 64 << 20
 METADATA = ("metadata.jsonl", "metadata.csv")
@@ -60,8 +60,8 @@ def from_row(row: dict[str, Any], name: str) -> list[str]:
 
 def from_json(data: bytes, name: str) -> list[str]:
     """The captions in a shard's JSON file. One that holds other facts alone gives none."""
-    row = _parsed(_text(data, name), name)
-    return from_row(row, name) if isinstance(row, dict) and not row.keys().isdisjoint(_COLUMNS) else []
+    row = _columns(_parsed(_text(data, name), name))
+    return [] if row.keys().isdisjoint(_COLUMNS) else from_row(row, name)
 
 
 def _parsed(text: str, name: str) -> Any:
@@ -76,26 +76,17 @@ def from_table(data: bytes, name: str) -> list[tuple[str, list[str]]]:
     lines = list(io.StringIO(_text(data, name), newline=""))
     if name.lower().endswith(".jsonl"):
         places = ((f"{name}, line {number},", line) for number, line in enumerate(lines, 1) if line.strip())
-        rows = [(place, _parsed(line, place)) for place, line in places]
+        rows = [(place, _columns(_parsed(line, place))) for place, line in places]
     else:
-        rows = _csv_rows(lines, name)
+        rows = [(f"{name}, line {number},", row) for number, row in tables.rows(lines, name)]
     if not rows:
         raise BadValueError(f"{name} has no rows. Write it again, or remove it to use templates.")
     for place, row in rows:
-        if not isinstance(row, dict) or not isinstance(row.get("file_name"), str):
+        if not isinstance(row.get(tables.FILE_COLUMN), str) or not row[tables.FILE_COLUMN].strip():
             raise BadValueError(f"{place} has no 'file_name'. Name its picture there.")
-        if None in row:
-            raise BadValueError(f"{place} has more cells than the header. Put a caption with commas in quotes.")
-    return [(row["file_name"].strip(), from_row(row, place)) for place, row in rows]
+    return [(row[tables.FILE_COLUMN].strip(), from_row(row, place)) for place, row in rows]
 
 
-def _csv_rows(lines: list[str], name: str) -> list[tuple[str, Any]]:
-    header = lines[0] if lines else ""
-    reader = csv.DictReader(lines, delimiter=max(",;\t", key=header.count), skipinitialspace=True)
-    try:
-        reader.fieldnames = [column.strip().lower() for column in reader.fieldnames or ()]
-        if "file_name" not in reader.fieldnames:
-            raise BadValueError(f"{name} begins with {header.strip()!r:.80}. Begin it with the header file_name,text.")
-        return [(f"{name}, line {reader.line_num},", row) for row in reader if any(row.values())]
-    except csv.Error as error:
-        raise BadValueError(f"{name}, line {reader.line_num}, is not valid CSV ({error}). Mend it.") from error
+def _columns(row: object) -> dict[str, Any]:
+    """A JSON value's fields, named as a table's columns are."""
+    return {tables.column_name(key): value for key, value in row.items()} if isinstance(row, dict) else {}

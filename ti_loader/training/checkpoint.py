@@ -1,5 +1,6 @@
 """A run's state in one safetensors file."""
 
+import hashlib
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,11 +9,12 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from ti_loader.errors import BadValueError, TILoaderError, check_format
+from ti_loader.embedding import Embedding
+from ti_loader.errors import TILoaderError, check_format
 from ti_loader.storage.folder import write_file
 
-FORMAT = 1
-FILE = "checkpoint.state"  # With this suffix, loading the folder does not take it for an embedding.
+FORMAT = 2
+_KEY = "ti_loader.checkpoint"
 
 
 @dataclass
@@ -23,6 +25,8 @@ class Checkpoint:
         recipe: What must stay the same for the run to go on.
         validation: Pairs of a step and the validation loss after it.
         scaler: The state of float16's loss scaling.
+        facts: The base model and the settings of the last step. Format 1 has none.
+        digests: The digests of the embeddings at earlier checkpoints, by which the run knows its own output.
         tensors: For each encoder's index `i`, `i.vectors` and the optimizer's state.
     """
 
@@ -30,49 +34,74 @@ class Checkpoint:
     losses: list[float] = field(default_factory=list)
     validation: list[tuple[int, float]] = field(default_factory=list)
     scaler: dict[str, Any] = field(default_factory=dict)
+    facts: dict[str, str] = field(default_factory=dict)
+    digests: list[str] = field(default_factory=list)
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
 
+    @property
+    def step(self) -> int:
+        return len(self.losses)
+
+    def embedding(self) -> Embedding:
+        """The vectors, with what is known of their training."""
+        parts = [self.tensors[name] for name in sorted(self.tensors) if name.endswith(".vectors")]
+        facts = self.facts | {"steps": str(self.step), "validation_loss": f"{self.validation[-1][1]:.6g}"}
+        return Embedding(self.recipe["trigger"], parts, metadata=facts)
+
     def take(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.tensors:
+            self.digests.append(self.embedding().digest)
         for index, vectors in enumerate(optimizer.param_groups[0]["params"]):
             for name, value in {"vectors": vectors, **optimizer.state.get(vectors, {})}.items():
                 self.tensors[f"{index}.{name}"] = value.detach().to("cpu", copy=True)
 
     def restore(self, optimizer: torch.optim.Optimizer) -> None:
-        states: dict[int, dict[str, torch.Tensor]] = {}
-        for key, value in self.tensors.items():
-            number, name = key.split(".")
-            states.setdefault(int(number), {})[name] = value.clone()
+        states = self._by_encoder()
         for index, state in states.items():
             optimizer.param_groups[0]["params"][index].data.copy_(state.pop("vectors"))
         optimizer.load_state_dict(optimizer.state_dict() | {"state": states})
 
-    def write(self, folder: Path) -> None:
+    def _by_encoder(self) -> dict[int, dict[str, torch.Tensor]]:
+        states: dict[int, dict[str, torch.Tensor]] = {}
+        for key, value in self.tensors.items():
+            number, name = key.split(".")
+            states.setdefault(int(number), {})[name] = value.clone()
+        return states
+
+    def write(self, path: Path) -> None:
         fields = {"format": FORMAT} | {name: value for name, value in vars(self).items() if name != "tensors"}
-        write_file(folder / FILE, safetensors.torch.save(self.tensors, {"ti_loader.checkpoint": json.dumps(fields)}))
+        text = json.dumps(fields)
+        write_file(path, safetensors.torch.save(self.tensors, {_KEY: text, "sha256": _checksum(text, self.tensors)}))
 
     @classmethod
-    def resumed(cls, folder: Path, recipe: dict[str, Any]) -> "Checkpoint":
-        """The checkpoint in a folder, or a new run's."""
-        path = folder / FILE
-        if not path.exists():
-            return cls(recipe)
+    def read(cls, path: Path) -> "Checkpoint":
         try:
             with safetensors.safe_open(path, "pt") as file:
-                fields = json.loads(file.metadata()["ti_loader.checkpoint"])
-            check_format(f"The checkpoint {path}", fields.pop("format"), FORMAT)
-            found = cls(**fields, tensors=safetensors.torch.load(path.read_bytes()))
+                header = file.metadata()
+            fields, tensors = json.loads(header[_KEY]), safetensors.torch.load(path.read_bytes())
+            check_format(f"The checkpoint {path}", version := fields.pop("format"), FORMAT)
+            found = cls(**fields, tensors=tensors)
+            if version > 1 and header["sha256"] != _checksum(header[_KEY], tensors):
+                raise ValueError("its checksum differs")
+            if version == 1 and any(map(_has_holes, found._by_encoder().values())):
+                raise ValueError("some of its values are zeroed")
+            found.embedding()
         except (safetensors.SafetensorError, ValueError, LookupError, TypeError) as error:
-            raise TILoaderError(f"The checkpoint {path} is damaged ({error}). Delete it to start again.") from error
-        if changed := [name for name, value in found.recipe.items() if not _same(recipe.get(name), value)]:
-            raise BadValueError(
-                f"{path} belongs to a run that differs in {', '.join(changed)}. Repeat that run's options to go on "
-                "with it, or choose another output."
-            )
+            raise TILoaderError(
+                f"The checkpoint {path} is damaged ({error}). Restore it from a backup, or start a run with another "
+                "output. That run can start from any embedding that this one wrote."
+            ) from error
         return found
 
 
-def _same(found: Any, expected: Any) -> bool:
-    """A list is a sample of weights, which another precision rounds in another way."""
-    if isinstance(expected, list):
-        return torch.allclose(torch.tensor(found), torch.tensor(expected), rtol=0.01, atol=1e-6)
-    return bool(found == expected)
+def _checksum(text: str, tensors: dict[str, torch.Tensor]) -> str:
+    return hashlib.sha256(text.encode() + safetensors.torch.save(tensors)).hexdigest()
+
+
+def _has_holes(state: dict[str, torch.Tensor]) -> bool:
+    """Format 1 has no checksum. But AdamW leaves no zero in a row that it has trained, and it trains the first."""
+    if "step" not in state:  # Float16's loss scaling may skip the first steps.
+        return False
+    values = torch.stack([state["vectors"], state["exp_avg"], state["exp_avg_sq"]])
+    trained = values[1:].any(0).any(-1)
+    return not (state["step"] and trained[0] and values[:, trained].all())

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import random
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 Batch = dict[str, torch.Tensor]
 _LENGTH = 77
+_SMALL_BYTES, _SMALL_PIXELS = 2 << 20, 1 << 20  # Pictures up to both sizes are checked many at a time.
 
 
 class ImageTextDataset(Dataset[Batch]):
@@ -62,7 +63,7 @@ class ImageTextDataset(Dataset[Batch]):
         templates = [template.format(self.trigger) for template in captions.TEMPLATES[kind]]
         for sample in self.samples:
             sample.captions = sample.captions or templates
-        hashes = each(lambda sample: _hashed(sample, problems), self.samples, label="Checking")
+        hashes = _checked(self.samples, problems)
         faults = cache(self._faults)  # Templates give every picture the same captions.
         problems += [
             f"The caption {caption!r:.200} of {sample.name} {fault}"
@@ -116,9 +117,25 @@ class ImageTextDataset(Dataset[Batch]):
         return {"input_ids": ids, "attention_mask": mask} | ({"input_ids_2": second[0][0]} if second else {})
 
 
-def _hashed(sample: samples.Sample, problems: list[str]) -> tuple[str, list[str]]:
-    """A sample's part of the dataset's digest. A picture that cannot be decoded is added to `problems`."""
-    data = b""
-    with samples.noted(problems):
-        pictures.decode(data := sample.read(), sample.name)
-    return hashlib.sha256(data).hexdigest(), sample.captions
+def _checked(found: list[samples.Sample], problems: list[str]) -> list[tuple[str, list[str]]]:
+    """Each sample's part of the dataset's digest. A picture that cannot be decoded is added to `problems`.
+
+    Threads hide the wait for a store. Large pictures come afterwards, one at a time, so that memory stays low.
+    """
+
+    def check(sample: samples.Sample, *, only_small: bool) -> str | None:
+        with samples.noted(problems):
+            data = sample.read_if_small(_SMALL_BYTES) if only_small else sample.read()
+            if data is None or (only_small and pictures.area(data, sample.name) > _SMALL_PIXELS):
+                return None
+            pictures.decode(data, sample.name, rough=True)
+            return hashlib.sha256(data).hexdigest()
+        return "unreadable"
+
+    small = each(partial(check, only_small=True), found, label="Checking")
+    return each(
+        lambda pair: (pair[1] or check(pair[0], only_small=False) or "", pair[0].captions),
+        list(zip(found, small, strict=True)),
+        label="Checking large pictures",
+        threads=False,
+    )

@@ -10,17 +10,17 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 from tqdm.auto import tqdm
 
-from ti_loader import formats
 from ti_loader.embedding import Embedding
 from ti_loader.errors import BadValueError, TILoaderError
 from ti_loader.pipeline.mixin import attach
-from ti_loader.storage.folder import write_file
-from ti_loader.training import checkpoint, reports
+from ti_loader.training import recipe, reports
 from ti_loader.training.batches import Batches
 from ti_loader.training.checkpoint import Checkpoint
 from ti_loader.training.dataset import ImageTextDataset
+from ti_loader.training.folder import RunFolder
 from ti_loader.training.model import TextualInversionModel, logger
 from ti_loader.training.settings import Settings
+from ti_loader.training.starts import read_start
 from ti_loader.training.stepper import Stepper
 
 if TYPE_CHECKING:
@@ -32,10 +32,13 @@ class Result:
     """A finished run.
 
     Attributes:
+        embedding: That of the last step, with the base model and the settings in its `metadata`.
         losses: The training loss of each step.
         validation: The loss on fixed noise, by step, from step 0.
-        folder: Where the checkpoint, `loss.png` and `samples/` are.
+        folder: Where `index.html`, `checkpoints/`, `samples/` and `loss.png` are.
         is_main: Whether this process wrote the files.
+        checkpoints: The embedding file of each checkpoint, by step.
+        best_step: The one of those with the lowest validation loss.
     """
 
     embedding: Embedding
@@ -43,6 +46,13 @@ class Result:
     validation: dict[int, float]
     folder: Path
     is_main: bool
+    checkpoints: dict[int, Path]
+    best_step: int
+
+    @property
+    def best(self) -> Path:
+        """The embedding file of the checkpoint with the lowest validation loss."""
+        return self.checkpoints[self.best_step]
 
 
 def train(
@@ -56,42 +66,54 @@ def train(
 ) -> Result:
     """Learn an embedding, write it to `output`, and leave it loaded in the pipeline.
 
-    The run keeps its checkpoint in a folder beside `output`. The same call again goes on from there.
+    The run keeps its checkpoints in a folder beside `output`. The same call again goes on from the last.
 
     Args:
         pipe: An SD 1.x, SD 2.x or SDXL pipeline. It is frozen and moved to Accelerate's device.
         data: What `ImageTextDataset` takes.
+        trigger: The new embedding's trigger.
         output: A `.safetensors` file that does not exist yet, unless this run wrote it.
+        settings: How to train.
+        boto3_session: The session for `data` and `init` on S3. By default, boto3's usual settings apply.
+
+    Returns:
+        The embedding, the losses and the checkpoints' files.
+
+    Raises:
+        TILoaderError: The data or a setting cannot be used, the output or its folder is another run's, the
+            checkpoint is damaged, or the loss is not finite. The pipeline keeps the embeddings that it had.
 
     Example:
-        >>> train(pipe, "pictures", "<cat-toy>", "cat-toy.safetensors", Settings(vectors=2, init="toy"))
+        >>> train(pipe, "pictures", "<cat-toy>", "cat-toy.safetensors", Settings(vectors=2, init="toy")).best
+        PosixPath('cat-toy-run/checkpoints/cat-toy-000750.safetensors')
     """
-    settings, path, accelerator = settings or Settings(), Path(output).expanduser(), Accelerator()
-    folder = run_folder(path)
+    settings, run, accelerator = settings or Settings(), RunFolder(output), Accelerator()
+    stored, start = run.open(), read_start(settings.start, boto3_session)
     earlier = attach(pipe).to(accelerator.device).textual_inversions.get(trigger)
-    options: Any = {"vectors": settings.vectors, "gradient_checkpointing": settings.gradient_checkpointing}
-    model = TextualInversionModel(pipe, trigger, init=settings.init or settings.kind, **options)
+    model = TextualInversionModel(
+        pipe, trigger, vectors=settings.vectors, init=start, gradient_checkpointing=settings.gradient_checkpointing
+    )
     try:
         stepper = Stepper(Batches(_dataset(model, data, settings, boto3_session), model, settings), accelerator)
-        state = _run(stepper, folder)
+        state = _resumed(stepper, _from_main(stored), recipe.recipe_of(stepper, start), run)
+        _run(stepper, state, run, recipe.facts_of(stepper, start))
         model.sync()
+        files = None
         if accelerator.is_main_process:
-            write_file(path, formats.write(model.embedding()))
+            run.write_output(state)
+            files = state, run.kept(state), run.best_step(state)
+        state, kept, best = _from_main(files)
     except BaseException:
         pipe.unload_textual_inversion_embeddings(model.trigger)
         pipe.load_textual_inversion_embeddings([earlier] if earlier else [], allow_replacement=True)
         raise
-    return Result(model.embedding(), state.losses, dict(state.validation), folder, accelerator.is_main_process)
+    validation = dict(state.validation)
+    return Result(state.embedding(), state.losses, validation, run.path, accelerator.is_main_process, kept, best)
 
 
-def run_folder(output: Path) -> Path:
-    """The folder of the run that writes `output`. Refuses an output that would replace another file."""
-    folder = output.with_name(f"{output.stem}-run")
-    if output.suffix != ".safetensors":
-        raise BadValueError(f"The output is a safetensors file. Name it {output.stem}.safetensors.")
-    if output.exists() and not (folder / checkpoint.FILE).exists():
-        raise BadValueError(f"{output} exists already. Choose another output, or move that file away.")
-    return folder
+def _from_main(value: object) -> Any:
+    """The main process's value. Other hosts need not see its disk."""
+    return broadcast_object_list([value])[0]
 
 
 def _dataset(model: TextualInversionModel, data: Any, settings: Settings, session: Any) -> ImageTextDataset:
@@ -103,54 +125,66 @@ def _dataset(model: TextualInversionModel, data: Any, settings: Settings, sessio
     return ImageTextDataset(data, pipe.tokenizer, model.trigger, size=size, kind=settings.kind, **options)
 
 
-def _recipe(stepper: Stepper) -> dict[str, Any]:
-    """The learning rate and the precision may change, as the way out of a loss that is not finite."""
-    settings, dataset = stepper.settings, stepper.batches.dataset
-    return {name: getattr(settings, name) for name in ("vectors", "seed", "shuffle", "progressive")} | {
-        "trigger": dataset.trigger,
-        "init": settings.init or settings.kind,
-        "model": stepper.model.pipe.unet.conv_in.weight.flatten()[:32].tolist(),
-        "data": dataset.digest,
-        "size": dataset.size,
-        "total batch size": stepper.total_batch,
-    }
+def _resumed(stepper: Stepper, state: Checkpoint | None, current: recipe.Recipe, run: RunFolder) -> Checkpoint:
+    """The state to go on from, with the stepper set to it. Refuses another run's."""
+    if state is None:
+        return Checkpoint(current)
+    if not (changed := recipe.differences(state.recipe, current)):
+        state.restore(stepper.optimizer)
+        if state.scaler:
+            stepper.scaler.load_state_dict(state.scaler)
+        # Format 1 has no sample of the text encoder. The loss tells, to within what another precision changes.
+        if "text encoder" not in state.recipe and abs(stepper.validate() / state.validation[-1][1] - 1) > 0.05:
+            changed = ["text encoder or VAE"]
+    if changed:
+        raise BadValueError(
+            f"{run.path} belongs to a run that differs in {', '.join(changed)}. Repeat that run's options to go on "
+            "with it, or choose another output."
+        )
+    if state.step > stepper.settings.steps:
+        raise BadValueError(f"The run in {run.path} has made {state.step} steps already. Ask for as many, or more.")
+    state.recipe = current
+    return state
 
 
-def _run(stepper: Stepper, folder: Path) -> Checkpoint:
+def _run(stepper: Stepper, state: Checkpoint, run: RunFolder, facts: dict[str, str]) -> None:
     settings, is_main = stepper.settings, stepper.accelerator.is_main_process
-    # Other hosts need not see the main one's disk.
-    (state,) = broadcast_object_list([Checkpoint.resumed(folder, _recipe(stepper)) if is_main else None])
-    if (done := len(state.losses)) > settings.steps:
-        raise BadValueError(f"The run in {folder} has made {done} steps already. Ask for as many, or more.")
-    state.restore(stepper.optimizer)
-    if state.scaler:
-        stepper.scaler.load_state_dict(state.scaler)
-    if is_main and not state.validation:
+    if is_main and state.step:
+        _show(stepper, state, run)  # A kill may have come between the checkpoint and these files.
+    elif is_main:
         state.validation.append((0, stepper.validate()))
-    logger.info("Training on %d pictures, from step %d.", len(stepper.batches.dataset), done)
-    steps = range(done, settings.steps)
-    for step in (progress := tqdm(steps, "Training", settings.steps, initial=done, disable=not is_main)):
+    logger.info("Training on %d pictures, from step %d.", len(stepper.batches.dataset), state.step)
+    steps = range(state.step, settings.steps)
+    for step in (progress := tqdm(steps, "Training", settings.steps, initial=state.step, disable=not is_main)):
         if not math.isfinite(loss := stepper.step(step)):
             raise TILoaderError(
                 f"The loss is not finite at step {step + 1}, so the run has stopped. Its last good checkpoint, if "
-                f"any, is in {folder}. Run it again with a lower learning rate, or in bf16 or full precision."
+                f"any, is in {run.path}. Run it again with a lower learning rate, or in bf16 or full precision."
             )
         state.losses.append(loss)
         progress.set_postfix(loss=loss, refresh=False)
-        if is_main and (len(state.losses) % settings.checkpoint_every == 0 or len(state.losses) == settings.steps):
-            _record(stepper, state, folder)
-    return state  # type: ignore[no-any-return]
+        if is_main and (state.step % settings.checkpoint_every == 0 or state.step == settings.steps):
+            _record(stepper, state, facts)
+            run.save(state)
+            _show(stepper, state, run)
 
 
-def _record(stepper: Stepper, state: Checkpoint, folder: Path) -> None:
-    step, dataset = len(state.losses), stepper.batches.dataset
+def _record(stepper: Stepper, state: Checkpoint, facts: dict[str, str]) -> None:
     if not math.isfinite(loss := stepper.validate()):
-        raise TILoaderError(f"The validation loss is not finite at step {step}. Go on with a lower learning rate.")
-    state.validation.append((step, loss))
-    state.scaler = stepper.scaler.state_dict()
+        raise TILoaderError(
+            f"The validation loss is not finite at step {state.step}. Go on with a lower learning rate."
+        )
+    state.validation.append((state.step, loss))
+    state.scaler, state.facts = stepper.scaler.state_dict(), facts
     state.take(stepper.optimizer)
-    state.write(folder)
-    reports.write_plot(state, folder / "loss.png")
-    stepper.model.sync()
-    prompt = stepper.settings.sample_prompt or dataset.samples[0].captions[0]
-    reports.write_sample(stepper.model.pipe, prompt, dataset.size, folder / "samples" / f"step-{step:06d}.png")
+
+
+def _show(stepper: Stepper, state: Checkpoint, run: RunFolder) -> None:
+    """Write the last checkpoint's embedding and sample, unless they are there, and bring the page up to date."""
+    run.keep(state)
+    if not (path := run.sample(state.step)).exists():
+        dataset = stepper.batches.dataset
+        stepper.model.sync()
+        prompt = stepper.settings.sample_prompt or dataset.samples[0].captions[0]
+        reports.write_sample(stepper.model.pipe, prompt, dataset.size, path)
+    reports.write_gallery(state, run)

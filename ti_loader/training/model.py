@@ -13,13 +13,15 @@ from torch import nn
 
 from ti_loader.embedding import Embedding, checked_trigger
 from ti_loader.errors import BadValueError, TILoaderError
-from ti_loader.pipeline import reading, rows
+from ti_loader.pipeline import reading
 from ti_loader.pipeline.mixin import attach
 from ti_loader.pipeline.slots import Slot, require_slots
 from ti_loader.prompts.conditioning import joined
 from ti_loader.prompts.lexicon import Entry
 from ti_loader.prompts.recipes import SD, SDXL
 from ti_loader.prompts.triggers import key_of
+from ti_loader.sources import Source
+from ti_loader.training.starts import read_start, starting_vectors
 
 logger = logging.getLogger("ti_loader.training")
 
@@ -47,7 +49,7 @@ class MeanLoss:
 
 
 class TextualInversionModel(nn.Module):
-    """The denoising loss of a pipeline, as a function of one embedding. It has the interface of a Composer model.
+    """The denoising loss of a pipeline, as a function of one embedding. It is a plain PyTorch module.
 
     The pipeline is attached and frozen, and the trigger is loaded into it, in place of any. The module's only
     parameters are the `[N, D]` float32 vectors for each encoder; `sync` copies them into the pipeline.
@@ -55,23 +57,28 @@ class TextualInversionModel(nn.Module):
     Args:
         pipe: An SD 1.x, SD 2.x or SDXL text-to-image pipeline, on the device to train on.
         trigger: The new embedding's trigger.
-        vectors: How many vectors it has.
-        init: The words whose vectors it starts from, repeated to fill it. They may hold a loaded trigger.
+        vectors: How many vectors it has. By default 1, or as many as the embedding in `init`.
+        init: What it starts from: words, which may hold a loaded trigger, or the source of one embedding.
+            Their vectors are repeated or averaged to fill it.
         gradient_checkpointing: Compute the UNet's activations again in the backward pass, to save memory.
     """
 
     def __init__(
-        self, pipe: Any, trigger: str, *, vectors: int = 1, init: str = "object", gradient_checkpointing: bool = False
+        self,
+        pipe: Any,
+        trigger: str,
+        *,
+        vectors: int | None = None,
+        init: Source = "object",
+        gradient_checkpointing: bool = False,
     ) -> None:
         super().__init__()
         self.pipe, self.trigger = attach(pipe), checked_trigger(trigger)
         self._slots = require_slots(pipe)
         _check_pipeline(pipe, self._slots)
-        if type(vectors) is not int or not 1 <= vectors <= (most := self._slots[0].tokenizer.model_max_length - 2):
-            raise BadValueError(f"vectors is {vectors!r}. Pass from 1 up to what one window holds, 75 for CLIP.")
         if self._slots[0].words.is_word(key_of(self.trigger)):
             raise BadValueError(f"The trigger {trigger!r} is a word of CLIP's vocabulary. Use '<{self.trigger}>'.")
-        starts = [_start(slot, init, vectors, most) for slot in self._slots]
+        starts = starting_vectors(self._slots, read_start(init), vectors)
         self.vectors = nn.ParameterList(start.to(pipe.unet.device, torch.float32) for start in starts)
         self._ids: list[list[list[int]]] = [[] for _ in self._slots]  # A tenant's trigger gets new ids at each sync.
         self.sync()
@@ -190,14 +197,3 @@ def _check_pipeline(pipe: Any, slots: list[Slot]) -> None:
         raise BadValueError(
             f"This {type(pipe).__name__} cannot be trained on. Use an SD 1.x, SD 2.x or SDXL text-to-image model."
         )
-
-
-def _start(slot: Slot, words: str, count: int, most: int) -> torch.Tensor:
-    """The words' vectors, repeated to make `count`. Where there are more, neighbours are averaged."""
-    ids = slot.tokenizer(words, add_special_tokens=False, return_tensors="pt").input_ids[0]
-    if not 1 <= len(ids) <= most:
-        raise BadValueError(f"init is {words!r:.80}. Give a word or a few that are near the concept, such as 'toy'.")
-    found = rows.read(slot.encoder, ids).float()
-    if len(found) <= count:
-        return found[torch.arange(count) % len(found)]
-    return torch.stack([part.mean(0) for part in found.tensor_split(count)])

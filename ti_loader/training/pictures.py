@@ -1,6 +1,8 @@
 """A picture's file to the square of pixels that a VAE takes."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -14,18 +16,43 @@ SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", 
 MAX_BYTES = 256 << 20
 
 
-def decode(data: bytes, name: str) -> Image.Image:
-    """The picture as a viewer shows it: upright, in RGB, and on white where it is transparent."""
+@contextmanager
+def _opened(data: bytes, name: str) -> Iterator[Image.Image]:
     try:
-        picture = ImageOps.exif_transpose(Image.open(io.BytesIO(data), formats=FORMATS))
-        if picture.mode.startswith("I"):  # Pillow would clip 16-bit grey to white.
-            picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-        if picture.has_transparency_data:
-            picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-        return picture.convert("RGB")
+        yield Image.open(io.BytesIO(data), formats=FORMATS)
     except Exception as error:  # Each of Pillow's decoders has its own ways to reject damage.
         cause = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
         raise BadValueError(f"{name} cannot be read as a picture ({cause}). Save it again as PNG or JPEG.") from error
+
+
+def area(data: bytes, name: str) -> int:
+    """How many pixels a picture has. Only its header is read."""
+    with _opened(data, name) as picture:
+        return picture.width * picture.height
+
+
+def decode(data: bytes, name: str, *, rough: bool = False) -> Image.Image:
+    """The picture as a viewer shows it: upright, in RGB, and on white where it is transparent.
+
+    With `rough`, a JPEG is decoded at an eighth of its size, which finds the same damage in less time.
+    A photo takes 100 MB, so no step copies one that it leaves as it is.
+    """
+    with _opened(data, name) as picture:
+        if rough:
+            picture.draft(None, (1, 1))
+        ImageOps.exif_transpose(picture, in_place=True)
+        if picture.mode.startswith("I"):  # Pillow would clip 16-bit grey to white.
+            return Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8)).convert("RGB")
+        if picture.has_transparency_data:
+            front, white = _in_mode(picture, "RGBA"), Image.new("RGB", picture.size, "white")
+            white.paste(front, mask=front)
+            return white
+        return _in_mode(picture, "RGB")
+
+
+def _in_mode(picture: Image.Image, mode: str) -> Image.Image:
+    picture.load()
+    return picture if picture.mode == mode else picture.convert(mode)
 
 
 def squared(picture: Image.Image, size: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -5,10 +5,9 @@ import os
 import posixpath
 import tarfile
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING
 
 from braceexpand import braceexpand
@@ -18,6 +17,7 @@ from ti_loader.errors import AccessError, BadValueError, NotFoundError
 from ti_loader.storage import Blob, open_blob
 from ti_loader.storage.base import is_hidden
 from ti_loader.training import captions, pictures
+from ti_loader.training.files import Files, contents
 
 if TYPE_CHECKING:
     from boto3 import Session
@@ -28,9 +28,23 @@ _SHARDS = (".tar", ".tar.gz", ".tgz")
 
 @dataclass
 class Sample:
+    """A picture with its captions. `source` is its bytes if it came from a shard, or else what opens its `name`."""
+
     name: str
-    read: Callable[[], bytes]
+    source: Files | bytes
     captions: list[str] = field(default_factory=list)
+
+    def read(self) -> bytes:
+        if isinstance(self.source, bytes):
+            return self.source
+        return contents(self.source.open(self.name), pictures.MAX_BYTES)
+
+    def read_if_small(self, most: int) -> bytes | None:
+        """Its bytes, or None if there are more than `most`. Then no more than their first piece is fetched."""
+        if isinstance(self.source, bytes):
+            return self.source if len(self.source) <= most else None
+        blob = self.source.open(self.name)
+        return contents(blob, most) if blob.size <= most else None
 
 
 @contextmanager
@@ -48,22 +62,13 @@ def find(data: str, session: "Session | None", problems: list[str]) -> list[Samp
         blobs = [open_blob(location, session) for location in braceexpand(data, escape=False)]
     else:
         blobs = sorted(open_blob(data, session).files(), key=lambda blob: blob.location)
-    samples, room = _from_files(blobs, problems), MAX_SHARD_BYTES
+    samples, room = _from_files(blobs, Files(session), problems), MAX_SHARD_BYTES
     for blob in blobs:
         if blob.name.lower().endswith(_SHARDS):
             with noted(problems):
-                samples += _from_shard(_contents(blob, room), blob.location, problems)
+                samples += _from_shard(contents(blob, room), blob.location, problems)
                 room -= blob.size
     return samples
-
-
-def _contents(blob: Blob, limit: int) -> bytes:
-    try:
-        if blob.size > limit:
-            raise BadValueError(f"{blob.location} has {blob.size:,} bytes, past the limit of {limit:,}. Use less data.")
-        return blob.read(0, blob.size)
-    finally:
-        blob.close()
 
 
 def _key(path: str) -> str:
@@ -71,9 +76,9 @@ def _key(path: str) -> str:
     return posixpath.normpath(unicodedata.normalize("NFC", path.replace("\\", "/")))
 
 
-def _from_files(blobs: list[Blob], problems: list[str]) -> list[Sample]:
+def _from_files(blobs: list[Blob], files: Files, problems: list[str]) -> list[Sample]:
     samples = {
-        _key(blob.location): Sample(blob.location, partial(_contents, blob, pictures.MAX_BYTES))
+        _key(blob.location): Sample(blob.location, files)
         for blob in blobs
         if blob.name.lower().endswith(pictures.SUFFIXES)
     }
@@ -81,10 +86,10 @@ def _from_files(blobs: list[Blob], problems: list[str]) -> list[Sample]:
     for key, sample in samples.items():
         if text := texts.get(os.path.splitext(key)[0]) or texts.get(key):
             with noted(problems):
-                sample.captions += captions.from_file(_contents(text, captions.MAX_BYTES), text.location)
+                sample.captions += captions.from_file(contents(text, captions.MAX_BYTES), text.location)
     for table in (blob for blob in blobs if blob.name.lower() in captions.METADATA):
         with noted(problems):
-            for name, found in captions.from_table(_contents(table, captions.MAX_BYTES), table.location):
+            for name, found in captions.from_table(contents(table, captions.MAX_BYTES), table.location):
                 if listed := samples.get(_key(table.location.removesuffix(table.name) + name)):
                     listed.captions += found
                 else:
@@ -107,7 +112,7 @@ def _from_shard(data: bytes, location: str, problems: list[str]) -> list[Sample]
         for suffix in (suffix for suffix in group if f".{suffix}".endswith(pictures.SUFFIXES)):
             stem = suffix[: suffix.rfind(".") + 1]  # The library cuts a file's name at its first dot.
             path = f"{location}: {group['__key__']}."
-            samples.append(sample := Sample(path + suffix, partial(bytes, group[suffix])))
+            samples.append(sample := Sample(path + suffix, group[suffix]))
             for kind, read in ((f"{stem}txt", captions.from_file), (f"{stem}json", captions.from_json)):
                 if kind in group and not sample.captions:
                     with noted(problems):

@@ -7,6 +7,7 @@ import torch
 from accelerate import Accelerator
 
 from ti_loader.errors import BadValueError
+from ti_loader.sources import Source
 
 PRECISIONS = {"no": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -16,8 +17,8 @@ class Settings:
     """How to train.
 
     Attributes:
-        vectors: How many vectors the embedding has.
-        init: The words whose vectors it starts from. By default, the word `kind`.
+        vectors: How many vectors the embedding has. By default 1, or as many as the embedding in `init`.
+        init: What it starts from: words, or the source of one embedding. By default, the word `kind`.
         kind: `"object"` or `"style"`: the templates for pictures with no caption.
         size: The pictures' side in pixels. By default, the model's own.
         batch_size: Pictures in one pass of one process.
@@ -25,13 +26,13 @@ class Settings:
         precision: `"no"`, `"fp16"` or `"bf16"`. By default, what `accelerate launch` was given.
         shuffle: Put the vectors in a new order for each picture.
         progressive: Begin with one vector, and add the others over the first half of the run.
-        checkpoint_every: Steps between checkpoints. Each also validates and draws a sample.
+        checkpoint_every: Steps between checkpoints. Each also validates, keeps its vectors and draws a sample.
         sample_prompt: The samples' prompt. By default, the first caption.
     """
 
-    vectors: int = 1
+    vectors: int | None = None
     steps: int = 1000
-    init: str | None = None
+    init: Source | None = None
     kind: str = "object"
     size: int | None = None
     batch_size: int = 1
@@ -48,12 +49,17 @@ class Settings:
     def __post_init__(self) -> None:
         for name in ("vectors", "steps", "batch_size", "accumulate", "checkpoint_every", "size"):
             value = getattr(self, name)
-            if (type(value) is not int or value < 1) and (name, value) != ("size", None):
+            if (type(value) is not int or value < 1) and not (value is None and name in ("size", "vectors")):
                 raise BadValueError(f"{name} is {value!r}. Pass 1 or more.")
         if not isinstance(self.learning_rate, int | float) or not 0 < self.learning_rate < math.inf:
             raise BadValueError(f"learning_rate is {self.learning_rate!r}. Pass a number above 0, such as 0.005.")
         if self.precision not in (None, *PRECISIONS):
             raise BadValueError(f"precision is {self.precision!r}. Pass one of {', '.join(map(repr, PRECISIONS))}.")
+
+    @property
+    def start(self) -> Source:
+        """`init`, or its default."""
+        return self.kind if self.init is None or self.init == "" else self.init
 
     def dtype(self) -> torch.dtype:
         """The dtype of the frozen model's sums. Loading the model in it saves memory and time."""

@@ -1,0 +1,92 @@
+"""One embedding from several: joined or blended, each with a weight."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import TYPE_CHECKING
+
+import torch
+
+from ti_loader.embedding import Embedding
+from ti_loader.errors import BadValueError
+from ti_loader.sources import Source
+from ti_loader.sources.single import read_one
+from ti_loader.storage.memory import is_data
+
+if TYPE_CHECKING:
+    from boto3 import Session
+
+
+def merge(
+    sources: Source | Sequence[Source],
+    trigger: str,
+    *,
+    weights: Sequence[float] | None = None,
+    blend: bool = False,
+    boto3_session: "Session | None" = None,
+) -> Embedding:
+    """Join or blend embeddings of one kind of model. With one source and its weight, scale that embedding.
+
+    Args:
+        sources: Each holds one embedding. Their triggers play no part, so two checkpoints of one run will do.
+        trigger: The new embedding's trigger.
+        weights: What each source's vectors are multiplied by. They are used as given, and may be negative.
+            By default a join leaves the vectors as they are, and a blend takes their mean.
+        blend: Add the vectors up, row by row, instead of putting them one after another. A shorter embedding adds
+            nothing to the rows that it lacks.
+        boto3_session: The session for S3. By default, boto3's usual settings apply.
+
+    Returns:
+        An embedding of float32 vectors, whose metadata names what it was made from.
+
+    Raises:
+        TILoaderError: A source cannot be read, two are for different models, or the weights do not match them.
+
+    Example:
+        >>> merge(["ink.pt", "neon.pt"], "<ink-neon>", weights=[0.7, 0.3], blend=True).save("ink-neon.safetensors")
+        PosixPath('ink-neon.safetensors')
+    """
+    is_several = isinstance(sources, Sequence) and not isinstance(sources, str) and not is_data(sources)
+    given: list[Source] = list(sources) if is_several else [sources]  # type: ignore[arg-type, list-item]
+    if not given:
+        raise BadValueError("There is nothing to merge. Give at least one source.")
+    factors = _checked_weights(weights, len(given), 1 / len(given) if blend else 1)
+    embeddings = [read_one(source, boto3_session) for source in given]
+    _check_one_model(embeddings)
+    parts = {}
+    for index, encoder in enumerate(embeddings[0].encoders):
+        scaled = [found.vectors[index].float() * factor for found, factor in zip(embeddings, factors, strict=True)]
+        parts[encoder] = torch.nn.utils.rnn.pad_sequence(scaled).sum(1) if blend else torch.cat(scaled)
+        if not parts[encoder].isfinite().all():
+            raise BadValueError(f"The weights {factors} make values too large for float32. Give smaller ones.")
+    return Embedding(trigger, parts, metadata=_facts(embeddings, factors, blend))
+
+
+def _checked_weights(weights: Sequence[float] | None, count: int, usual: float) -> list[float]:
+    if weights is None:
+        return [usual] * count
+    if not isinstance(weights, Sequence) or len(weights) != count:
+        raise BadValueError(f"weights is {weights!r:.100}, for {count} source(s). Give one weight for each source.")
+    if not all(isinstance(weight, Real) and math.isfinite(weight) for weight in weights):
+        raise BadValueError(f"weights is {weights!r:.100}. Give numbers, such as 0.7 and 0.3.")
+    return list(map(float, weights))
+
+
+def _check_one_model(embeddings: Sequence[Embedding]) -> None:
+    def widths(found: Embedding) -> str:
+        return " + ".join(f"{width} ({name})" for name, (_, width) in zip(found.encoders, found.shapes, strict=True))
+
+    first = embeddings[0]
+    if other := next((found for found in embeddings if widths(found) != widths(first)), None):
+        raise BadValueError(
+            f"{other.label} has width {widths(other)}, but {first.label} has {widths(first)}. "
+            "Merge embeddings that were made for the same kind of model."
+        )
+
+
+def _facts(embeddings: Sequence[Embedding], factors: Sequence[float], blend: bool) -> dict[str, str]:
+    """The sources' steps and settings are not true of the result. A base model that they share still is."""
+    terms = [f"{factor:g} * {found.trigger}" for found, factor in zip(embeddings, factors, strict=True)]
+    facts = {"merged_from": (" + " if blend else ", ").join(terms)}
+    models = {found.metadata.get("base_model", "") for found in embeddings}
+    return facts | ({"base_model": model} if len(models) == 1 and (model := models.pop()) else {})

@@ -1,0 +1,21 @@
+"""From an embedding to a file."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from ti_loader import formats
+from ti_loader.embedding import Embedding
+from ti_loader.errors import BadValueError
+from ti_loader.storage.folder import local_path, write_file
+
+
+def save(embedding: Embedding, location: str | os.PathLike[str], *, force: bool) -> Path:
+    path = local_path(location)
+    if path.suffix.lower() != ".safetensors":
+        raise BadValueError(f"{path} does not name a safetensors file. Name it {path.stem}.safetensors.")
+    data = formats.write(replace(embedding, metadata={str(k): str(v) for k, v in embedding.metadata.items()}))
+    if path.exists() and not force and (path.stat().st_size != len(data) or path.read_bytes() != data):
+        raise BadValueError(f"{path} exists, with other contents. Choose another name, or pass force=True.")
+    write_file(path, data)
+    return path

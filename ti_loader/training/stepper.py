@@ -1,33 +1,13 @@
 """One optimizer step, shared between the processes of a run."""
 
 import math
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from accelerate import Accelerator
-from torch.overrides import TorchFunctionMode
 
 from ti_loader.training.batches import Batches
-
-
-class _LinearAsConvolution(TorchFunctionMode):
-    """On the CPU, PyTorch's convolutions use oneDNN and its float32 products use MKL, which is slower on AMD's."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch.nn.functional.linear or kwargs or args[0].ndim != 3:
-            return func(*args, **kwargs or {})
-        tokens, weight, *bias = args
-        picture = tokens[:, None].permute(0, 3, 1, 2)
-        return torch.conv2d(picture, weight[..., None, None], *bias).permute(0, 2, 3, 1).squeeze(1)
-
-
-def arithmetic(device: str, dtype: torch.dtype, *, gradient_checkpointing: bool = False) -> Any:
-    """The context manager under which a forward pass uses the fastest kernels for this device and dtype."""
-    if dtype != torch.float32:
-        return torch.autocast(device, dtype)  # Accelerate's is fixed for the life of the process.
-    # A checkpointed block would be computed again outside the mode, and must then run the same operators.
-    return nullcontext() if device != "cpu" or gradient_checkpointing else _LinearAsConvolution()
+from ti_loader.training.kernels import arithmetic
 
 
 class Stepper:

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint test-pretrained test-wheel minio bench bench-gpu fuzz constraints
+.PHONY: demo test lint test-pretrained test-wheel minio chromium bench bench-gpu fuzz constraints
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -33,8 +33,14 @@ minio: .minio/bin/minio
 .minio/bin/minio:
 	micromamba create --quiet --yes --prefix '$(CURDIR)/.minio' --override-channels --channel conda-forge minio-server
 
-bench: $(READY) minio
-	for name in loading prompts registry encoder outliers server training interfaces; do $(BIN)/python -m benchmarks.$$name || exit; done
+# For the gallery's tests and benchmark. Where there is none yet, it comes from apt.
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+chromium:
+	for name in "$$TI_LOADER_CHROMIUM" chromium chromium-browser google-chrome; do command -v "$$name" && exit; done; \
+	$(SUDO) apt-get update --quiet && $(SUDO) apt-get install --quiet --yes --no-install-recommends chromium fonts-dejavu-core
+
+bench: $(READY) minio chromium
+	for name in loading prompts registry encoder outliers server training gallery interfaces; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # In an environment of its own, because the two ONNX runtimes cannot share one.
 bench-gpu:

@@ -25,11 +25,12 @@ jobs:
     runs-on: ubuntu-latest
     env:
       TI_LOADER_REQUIRE_MINIO: "1"
+      TI_LOADER_REQUIRE_CHROMIUM: "1"
     steps:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
       - uses: mamba-org/setup-micromamba@v2
-      - run: make minio
+      - run: make minio chromium
       - run: uv venv --python 3.11
       - run: uv pip install --torch-backend cpu --resolution lowest-direct --editable '.[onnx,serve,train,dev]'
       - run: .venv/bin/pytest --numprocesses auto --dist loadfile

@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from ti_loader.cli import _output, demo, export, files, generate, registry, train
+from ti_loader.cli import _output, demo, export, files, gallery, generate, registry, train
 from ti_loader.errors import TILoaderError
 
 
@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. A refusal is one message on standard error and exit code 1."""
     parser = argparse.ArgumentParser(prog="ti-loader", description="Manage textual-inversion embeddings.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (demo, generate, files, registry, export, train):
+    for module in (demo, generate, gallery, files, registry, export, train):
         module.register(commands)
     arguments = parser.parse_args(argv)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It warns of image processors that are not used.

@@ -1,6 +1,8 @@
 """`inspect` and `convert`."""
 
-from contextlib import suppress
+import os
+import posixpath
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,26 +11,20 @@ from ti_loader.errors import BadValueError, TILoaderError
 
 if TYPE_CHECKING:
     from ti_loader.embedding import Embedding
-    from ti_loader.prompts.recipes import Part
-
-# For each family of models, the width that each of its encoders takes.
-_MODELS: "dict[str, dict[Part, int]]" = {
-    "SD 1.x": {"clip_l": 768},
-    "SD 2.x": {"clip_l": 1024},
-    "SDXL": {"clip_l": 768, "clip_g": 1280},
-    "SDXL refiner": {"clip_g": 1280},
-    "SD3": {"clip_l": 768, "clip_g": 1280, "t5": 4096},
-    "Flux": {"clip_l": 768, "t5": 4096},
-    "Chroma": {"t5": 4096},
-    "PixArt": {"t5": 4096},
-}
-_NEAREST = 3
+    from ti_loader.prompts.recipes import Socket
+    from ti_loader.sources import Item
 
 
 def register(commands: _options.Commands) -> None:
     parser = _options.command(commands, "inspect", inspect)
     parser.add_argument("sources", nargs="+", metavar="SOURCE", help=_options.SOURCE)
     parser.add_argument("--model", help=f"also find the nearest words of this model: {_options.MODEL}")
+    parser.add_argument(
+        "--fits", metavar="MODEL", help=f"show only what fits a family such as sd1.5, sdxl or flux, or {_options.MODEL}"
+    )
+    parser.add_argument(
+        "--duplicates", action="store_true", help="show only groups of copies: exact, at another precision, and near"
+    )
     _options.add_json(parser)
     parser = _options.command(commands, "convert", convert)
     parser.add_argument("source", metavar="SOURCE", help=_options.SOURCE)
@@ -42,92 +38,149 @@ def register(commands: _options.Commands) -> None:
 
 def inspect(arguments: Any) -> int:
     """Show what embedding files hold."""
-    from ti_loader.sources import read_sources
+    from ti_loader.gallery.fitting import misfit
 
-    embeddings, problems = [], {}
-    for source in arguments.sources:
-        try:
-            items = read_sources(source).items
-        except TILoaderError as error:
-            problems[source] = str(error)
-        else:
-            embeddings += [embedding for item in items for embedding in item.embeddings]
-            problems |= {item.source: item.problem for item in items if item.problem}
+    sockets = _sockets_of(arguments.fits) if arguments.fits else None
+    embeddings, problems = _read_all(arguments.sources, each_file_once=arguments.duplicates)
+    if sockets is not None:
+        count, embeddings = len(embeddings), [e for e in embeddings if not misfit(e, sockets)]
+        _output.complain(f"{len(embeddings)} of {count} embedding(s) fit {arguments.fits}.")
     rows = [_facts(embedding) for embedding in embeddings]
     columns = ["source", "layout", "trigger", "encoders", "shapes", "fits", "digest"]
     if arguments.model:
         _add_nearest(rows, embeddings, arguments.model)
-        columns.append("nearest")
+    if arguments.duplicates:
+        rows = _duplicates_among(rows, embeddings)
+        columns = ["group", "duplicate", "source", "trigger", "shapes", "precision", "digest"]
     if arguments.json:
         _output.show(rows + [{"source": s, "error": problem} for s, problem in problems.items()], (), as_json=True)
     elif rows:
-        _output.show(rows, columns)
+        _output.show(rows, columns + ["nearest"] * bool(arguments.model))
     for problem in problems.values():
         _output.complain(problem)
     return 1 if problems else 0
 
 
+def _read_all(sources: list[str], *, each_file_once: bool) -> tuple[list["Embedding"], dict[str, str]]:
+    from ti_loader.gallery.exhibits import identity_of
+    from ti_loader.sources import read_sources
+
+    items: list[Item] = []
+    problems = {}
+    for source in sources:
+        try:
+            items += read_sources(source).items
+        except TILoaderError as error:
+            problems[source] = str(error)
+    if each_file_once:
+        items = list({identity_of(item.source): item for item in items}.values())
+    problems |= {item.source: item.problem for item in items if item.problem}
+    return [embedding for item in items for embedding in item.embeddings], problems
+
+
 def _facts(embedding: "Embedding") -> dict[str, Any]:
+    from ti_loader.gallery.fitting import families_of, precision_of
+
     names = "source", "layout", "trigger", "alias", "aliases", "row_triggers", "encoders", "shapes", "digest"
-    return {name: getattr(embedding, name) for name in names} | {"fits": _fits(embedding)}
+    found = {"fits": families_of(embedding), "precision": precision_of(embedding), "metadata": embedding.metadata}
+    return {name: getattr(embedding, name) for name in names} | found
 
 
-def _fits(embedding: "Embedding") -> list[str]:
-    """The families that would load it, by the rule that loading uses."""
-    from ti_loader.prompts.recipes import Socket, fit
+def _sockets_of(model: str) -> list["Socket"]:
+    """What a family takes, however its name is spelt, or else what the model at that place takes."""
+    from ti_loader.gallery.fitting import FAMILIES
 
-    widths, names = {name: width for name, (_, width) in zip(embedding.encoders, embedding.shapes, strict=True)}, []
-    for name, encoders in _MODELS.items():
-        with suppress(BadValueError):
-            fit("", widths, [Socket(part, width, "t5" in encoders) for part, width in encoders.items()])
-            names.append(name)
-    return names
+    def spelling(name: str) -> str:
+        return re.sub(r"(?<=\d)[\dx]$|(?<=flux)1$", "", re.sub(r"[ ._-]", "", name.lower()))
+
+    families = {spelling(name): sockets for name, sockets in FAMILIES.items()}
+    if spelling(model) in families and not os.path.exists(model):
+        return families[spelling(model)]
+    if model != "toy" and "/" not in model and not os.path.exists(model):
+        raise BadValueError(f"{model!r} is no model and no family. The families are {', '.join(FAMILIES)}.")
+    return _sockets_at(model)
+
+
+def _sockets_at(model: str) -> list["Socket"]:
+    """T5's weights take gigabytes, so only its configuration is read."""
+    from transformers import AutoConfig
+
+    from ti_loader.cli._models import open_model
+    from ti_loader.pipeline.slots import find_slots
+    from ti_loader.prompts.recipes import Socket
+
+    pipe = open_model(model, clip_only=True)
+    sockets = [slot.socket for slot in find_slots(pipe) if slot.role.kind != "t5"]
+    for name, part in pipe.load_config(pipe.name_or_path).items():
+        if isinstance(part, list) and str(part[1]).endswith("T5EncoderModel"):
+            width = AutoConfig.from_pretrained(pipe.name_or_path, subfolder=name).d_model
+            sockets = [socket._replace(optional=True) for socket in sockets] + [Socket("t5", width, True)]
+    return sockets
 
 
 def _add_nearest(rows: list[dict[str, Any]], embeddings: list["Embedding"], model: str) -> None:
-    """For each vector of the first part that fits a CLIP encoder, the words with the highest cosine, or else None.
-
-    T5 is left out, because opening it takes gigabytes.
-    """
-    from torch.nn.functional import normalize
-
     from ti_loader.cli._models import open_model
+    from ti_loader.gallery.fitting import nearest_words
     from ti_loader.pipeline.slots import require_slots
 
-    slots = require_slots(open_model(model, clip_only=True))
-    tables = {
-        slot.socket.width: (slot.tokenizer, normalize(slot.weight.detach()[: slot.tokenizer.vocab_size]))
-        for slot in reversed(slots)
-    }
-    for row, embedding in zip(rows, embeddings, strict=True):
-        parts = zip(embedding.encoders, embedding.vectors, strict=True)
-        vectors = next((part for name, part in parts if name != "t5" and part.shape[1] in tables), None)
-        row["nearest"] = None
-        if vectors is not None:
-            tokenizer, words = tables[vectors.shape[1]]
-            nearest = (vectors.float() @ words.T).topk(_NEAREST).indices.tolist()
-            row["nearest"] = [" ".join(tokenizer.batch_decode([[word] for word in ids])) for ids in nearest]
+    found = nearest_words(embeddings, require_slots(open_model(model, clip_only=True)))
+    for row, nearest in zip(rows, found, strict=True):
+        row["nearest"] = nearest and [" ".join(words) for words in nearest]
 
 
-def convert(arguments: Any) -> None:
+def _duplicates_among(rows: list[dict[str, Any]], embeddings: list["Embedding"]) -> list[dict[str, Any]]:
+    from ti_loader.gallery.duplicates import find_duplicates
+
+    if not (groups := find_duplicates(embeddings)):
+        _output.complain(f"There are no duplicates among {len(embeddings)} embedding(s).")
+    return [
+        {"group": number, "duplicate": group.kind} | rows[index]
+        for number, group in enumerate(groups, 1)
+        for index in group.members
+    ]
+
+
+def convert(arguments: Any) -> int:
     """Write embeddings as safetensors that A1111, ComfyUI and diffusers read, or InvokeAI."""
     from ti_loader import formats
-    from ti_loader.sources import read_embeddings
 
     source, output = arguments.source, arguments.output
-    embeddings = read_embeddings(source if arguments.trigger is None else {arguments.trigger: source})
     is_file = output.suffix.lower() == ".safetensors"
-    if is_file and len(embeddings) != 1:
-        raise BadValueError(f"{source} holds {len(embeddings)} embeddings, and a file takes one. Give a folder.")
     if not is_file and formats.is_candidate(output.name) and output.suffix:
         raise BadValueError(f"The output is safetensors. Name it {output.stem}.safetensors, or give a folder.")
-    paths = [output if is_file else output / f"{_stem(embedding.trigger)}.safetensors" for embedding in embeddings]
+    found, skipped = _by_subfolder(source, arguments.trigger, output)
+    if skipped:
+        _output.complain("\n  ".join([f"Skipped {len(skipped)} file(s):", *skipped]))
+    if is_file and len(found) != 1:
+        raise BadValueError(f"{source} holds {len(found)} embeddings, and a file takes one. Give a folder.")
+    paths = [output if is_file else output / folder / f"{_stem(e.trigger)}.safetensors" for folder, e in found]
     if len({str(path).lower() for path in paths}) < len(paths):
         raise BadValueError(f"Two triggers in {source} make the same file name. Convert those one by one.")
-    files = [formats.write(embedding, invokeai=arguments.tool == "invokeai") for embedding in embeddings]
+    files = [formats.write(embedding, invokeai=arguments.tool == "invokeai") for _, embedding in found]
     _output.write_new(dict(zip(paths, files, strict=True)), force=arguments.force)
-    rows = [{"trigger": e.trigger, "shapes": e.shapes, "file": path} for e, path in zip(embeddings, paths, strict=True)]
+    rows = [{"trigger": e.trigger, "shapes": e.shapes, "file": path} for (_, e), path in zip(found, paths, strict=True)]
     _output.show(rows, ["trigger", "shapes", "file"])
+    return 1 if skipped else 0
+
+
+def _by_subfolder(source: str, trigger: str | None, output: Path) -> tuple[list[tuple[str, "Embedding"]], list[str]]:
+    """Each embedding with its subfolder, and why files were skipped. Triggers need to differ only in one subfolder."""
+    from ti_loader.gallery.exhibits import path_below
+    from ti_loader.sources import Reading, read_sources
+
+    own_output, root = output.expanduser().resolve(), Path(source).expanduser().resolve()
+    folders: dict[str, Reading] = {}
+    for item in read_sources(source if trigger is None else {trigger: source}).items:
+        # An output folder inside the source holds what an earlier run wrote.
+        if root not in own_output.parents or own_output not in Path(item.source).resolve().parents:
+            folders.setdefault(posixpath.dirname(path_below(source, item)), Reading()).items.append(item)
+    found, skipped = [], list[str]()
+    for folder, reading in folders.items():
+        embeddings, left_out = reading.select(lambda *_: None)
+        # A key in a bucket may hold what Windows reads as a separator or a drive, which would lead out of the output.
+        found += [(re.sub(r"[\\:]", "_", folder.lstrip("/")), embedding) for embedding in embeddings]
+        skipped += left_out.values()
+    return found, skipped
 
 
 def _stem(trigger: str) -> str:

@@ -1,0 +1,16 @@
+"""The system's Chromium, driven by Playwright."""
+
+import os
+import shutil
+
+CHROMIUM = os.environ.get("TI_LOADER_CHROMIUM") or next(
+    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+)
+DESKTOP = {"viewport": {"width": 1280, "height": 800}}
+PHONE = {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True}
+
+
+def launch(playwright):
+    """It looks up no host, so it reaches nothing but files and this machine."""
+    flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1"]
+    return playwright.chromium.launch(executable_path=CHROMIUM, args=flags)

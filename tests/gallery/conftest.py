@@ -1,0 +1,55 @@
+"""Fixtures: `run` for a command, and `visit` for a page in headless Chromium."""
+
+import os
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from tests.gallery.browser import CHROMIUM, DESKTOP, launch
+from ti_loader.cli import main
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """Run a command in an empty folder. Returns what it printed, as `.out` and `.err`."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words, code=0):
+        capsys.readouterr()
+        assert main(list(map(str, words))) == code
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Playwright keeps an event loop running in this thread, so it must end before other modules' tests begin."""
+    if not CHROMIUM:
+        reason = "Chromium is not installed; `make chromium` installs it"
+        pytest.fail(reason) if os.environ.get("TI_LOADER_REQUIRE_CHROMIUM") else pytest.skip(reason)
+    with sync_playwright() as playwright:
+        yield launch(playwright)
+
+
+@pytest.fixture
+def visit(browser):
+    """Open a page. The test fails if the page has a script error, breaks its policy, or asks for anything outside."""
+    contexts, faults = [], []
+
+    def visit(place, **device):
+        url = place if isinstance(place, str) else Path(place).resolve().as_uri()
+        contexts.append(browser.new_context(**device or DESKTOP))
+        page, home = contexts[-1].new_page(), url.rpartition("/")[0] + "/"
+        page.set_default_timeout(10_000)
+        page.on("pageerror", faults.append)
+        page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
+        page.on("request", lambda request: request.url.startswith((home, "data:")) or faults.append(request.url))
+        page.goto(url)
+        return page
+
+    yield visit
+    for context in contexts:
+        context.close()
+    assert faults == []

@@ -1,0 +1,232 @@
+"""`ti-loader gallery`, judged by the files that it writes."""
+
+import io
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from bs4 import BeautifulSoup
+from diffusers import StableDiffusionPipeline
+from PIL import Image
+
+from tests.formats.samples import REFUSED, A, B
+from tests.support.files import a1111, a1111_image, torch_bytes, write
+from tests.support.models import vectors
+from tests.support.oracle import stock
+from ti_loader import Registry, read_embeddings, toy
+from ti_loader.toy.shapes import orange_share
+
+QUICK = "--output", "out", "--model", "toy", "--steps", 2
+HOOP = toy.EMBEDDINGS / "hoop.safetensors"
+
+
+def contents():
+    return json.loads(BeautifulSoup(Path("out/index.html").read_text(), "html.parser").find(id="contents").string)
+
+
+def cards():
+    return {card["title"]: card | dict(card["facts"] + card["details"]) for card in contents()["cards"]}
+
+
+def pictures(card):
+    return [Image.open(Path("out", picture["file"])) for picture in card["pictures"]]
+
+
+def picture_bytes(colour, size=(40, 20), mode="RGB", **options):
+    Image.new(mode, size, colour).save(buffer := io.BytesIO(), **{"format": "PNG"} | options)
+    return buffer.getvalue()
+
+
+def distance(one, other):
+    return np.abs(np.asarray(one, float) - np.asarray(other, float)).mean()
+
+
+@pytest.mark.parametrize("negative", [False, True])
+def test_the_pictures_are_those_of_stock_diffusers_with_and_without_the_embedding(negative, run):
+    options = "--model", "toy", "--guidance", 2, "--steps", 6, "--seed", 3, "--seed", 4, "--prompt", "a {} on blue"
+    run("gallery", HOOP, "--output", "out", *options, *["--negative"] * negative)
+    (pipe := toy.pipeline()).load_textual_inversion(str(HOOP))
+    used = {"prompt": "a on blue", "negative_prompt": "<hoop>"} if negative else {"prompt": "a <hoop> on blue"}
+    expected = [
+        pipe(**call, num_inference_steps=6, guidance_scale=2, generator=torch.Generator().manual_seed(seed)).images[0]
+        for seed in (3, 4)
+        for call in (used, {"prompt": "a on blue"})
+    ]
+    found = pictures(cards()["hoop"])
+    for picture, other in zip(found, expected, strict=True):
+        other.save(same_jpeg := io.BytesIO(), "JPEG", qtables=picture.quantization, subsampling=0)
+        assert distance(picture, Image.open(same_jpeg)) < 0.5
+    assert (orange_share(found[0]) > 0.1) != negative
+
+
+def test_a_card_tells_of_its_embedding(run, tmp_path):
+    pipe = toy.pipeline()
+    words = pipe.text_encoder.get_input_embeddings().weight[pipe.tokenizer.encode("purple cross")[1:-1]]
+    write(tmp_path / "in/a/b/Ink.pt", a1111(2 * words.detach()) | {"step": 900, "sd_checkpoint_name": "v1-5"})
+    run("gallery", "in", *QUICK)
+    card = cards()["Ink"]
+    assert (card["trigger"], card["folder"], card["File"], card["Fits"]) == ("Ink", "a/b", "a/b/Ink.pt", "toy")
+    assert card["Vectors"].split()[::2] == ["2", "32"] and card["Nearest"].startswith("purple, cross, ")
+    assert card["Trained"] == "900 steps on v1-5" and len(pictures(card)) == 4
+
+
+def test_broken_files_and_those_for_other_models_are_listed_with_no_path_of_this_machine(run, tmp_path):
+    write(tmp_path / "in/good.pt", a1111(A))
+    write(tmp_path / "in/xl.pt", {"clip_l": vectors(1, 768), "clip_g": vectors(1, 1280)})
+    write(tmp_path / "in/xl.png", picture_bytes("red"))
+    write(tmp_path / "in/nan.pt", a1111(A * torch.nan))
+    write(tmp_path / "in/huge.pt", a1111(A.double() * 1e200))
+    named = write(tmp_path / "bad.pt", REFUSED["lfs"][0])
+    assert "1 file for another model" in run("gallery", tmp_path / "in", named, *QUICK).out
+    reasons = {problem["name"]: problem["reason"] for problem in contents()["problems"]}
+    assert "768 + 1280" in reasons["in/xl.pt"] and "It fits SDXL" in reasons["in/xl.pt"]
+    assert "Git LFS" in reasons["bad.pt"] and "NaN" in reasons["in/nan.pt"] and "float32" in reasons["in/huge.pt"]
+    assert [len(pictures(cards()[name])) for name in ("good", "xl", "huge")] == [4, 1, 0]
+    assert str(tmp_path) not in Path("out/index.html").read_text()
+
+
+def test_triggers_that_clash_or_are_words_or_markup_each_get_their_own_picture(run, tmp_path):
+    (hoop,) = read_embeddings(HOOP)
+    for number, name in enumerate(["x/blue", "y/blue", "ink (v2)"]):
+        write(tmp_path / "in" / f"{name}.pt", a1111(hoop.vectors[0] * (1 + number / 1000)))
+    options = "--prompt", "a ({}:1.1) on blue", "--syntax", "a1111", "--guidance", 2
+    run("gallery", "in", *QUICK, *options, "--steps", 6)
+    found = contents()["cards"]
+    assert len({card["pictures"][0]["file"] for card in found}) == 3
+    assert found[0]["pictures"][1]["caption"] == "a on blue · seed 0"
+    for picture in (pictures(card)[0] for card in found):
+        assert orange_share(picture) > 0.1 and np.argmax(picture.getpixel((1, 1))) == 2
+
+
+def test_negative_takes_patterns_and_folders(run, tmp_path):
+    for name in ("Bad-hands", "neg/blurry", "style"):
+        write(tmp_path / "in" / f"{name}.pt", a1111(A))
+    run("gallery", "in", *QUICK, "--negative", "bad*", "--negative", "neg/")
+    labels = {name: card["pictures"][0]["label"] for name, card in cards().items()}
+    assert labels == {"Bad-hands": "as negative", "blurry": "as negative", "style": "with"}
+
+
+@pytest.mark.parametrize("family", ["sdxl", "sd3", "flux"])
+def test_other_families_draw_on_both_sides(family, run, tmp_path):
+    stock(family).save_pretrained("model")
+    for name in ("good", "bad"):
+        write(tmp_path / "in" / f"{name}.pt", {"clip_l": A} | ({} if family == "flux" else {"clip_g": vectors(2, 48)}))
+    run("gallery", "in", *QUICK, "--model", "model", "--size", 32, "--prompt", "a cat", "--negative", "bad")
+    for card in cards().values():
+        used, plain = pictures(card)
+        assert used.size == (32, 32) and distance(used, plain) > 0
+
+
+def test_only_what_changed_is_drawn_again(run, tmp_path):
+    write(tmp_path / "in/a.pt", a1111(A))
+    write(tmp_path / "in/b.pt", a1111(B))
+    command = "gallery", "in", *QUICK, "--prompt", "a {}"
+    printed = run(*command)
+    assert "Drew 3 new" in printed.out and "3/3" in printed.err
+    (tmp_path / "in/a.pt").rename(tmp_path / "in/renamed.pt")
+    shutil.copytree(toy.MODEL, "moved")
+    assert "Drew 0 new" in run(*command, "--model", "moved").out
+    write(tmp_path / "in/b.pt", a1111(B * 2))
+    assert "Drew 1 new" in run(*command).out
+    for change in (("--steps", 3), ("--guidance", 3), ("--seed", 1), ("--prompt", "the {}"), ("--size", 16)):
+        assert "Drew 3 new" in run(*command, *change).out
+    (pipe := toy.pipeline()).unet.conv_out.bias.data += 0.1
+    pipe.save_pretrained("moved")
+    assert "Drew 3 new" in run(*command, "--model", "moved").out
+    write(tmp_path / "out/pictures/mine.jpg", b"mine")
+    assert "Drew 0 new" in run(*command, "--prune").out
+    assert len(list(Path("out/pictures").iterdir())) == 4 and all(map(pictures, cards().values()))
+
+
+def test_drawing_that_was_stopped_leaves_a_page_and_goes_on(run, monkeypatch):
+    decode, calls = StableDiffusionPipeline.run_safety_checker, []
+
+    def interrupted(*arguments):
+        calls.append(1)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return decode(*arguments)
+
+    monkeypatch.setattr(StableDiffusionPipeline, "run_safety_checker", interrupted)
+    assert "the same command goes on" in run("gallery", toy.EMBEDDINGS, *QUICK, code=130).err
+    assert list(cards()) == ["amber", "hoop"] and len(list(Path("out/pictures").iterdir())) == 2
+    assert "Drew 4 new" in run("gallery", toy.EMBEDDINGS, *QUICK).out and len(calls) == 7
+
+
+@pytest.mark.parametrize("place", ["folder", "files", "bucket", "keys"])
+def test_without_a_model_the_preview_beside_a_file_is_shown(place, run, tmp_path, s3):
+    (turned := Image.Exif())[0x0112] = 6
+    embeddings = {f"{name}.pt": torch_bytes(a1111(A)) for name in ("v1.5", "photo", "clear", "bare", "torn")}
+    embeddings["inside.png"] = a1111_image(B, "inside")
+    beside = {
+        "v1.5.preview.png": picture_bytes("red", (2000, 1000)),
+        "v1.5.png": picture_bytes("green"),
+        "v1.5.txt": "Préféré\r\nof mine\r\n".encode("utf-16"),
+        "photo.jpeg": picture_bytes("blue", format="JPEG", exif=turned),
+        "clear.webp": picture_bytes((0, 0, 0, 0), mode="RGBA", format="WEBP"),
+        "torn.preview.png": picture_bytes("red")[:50],
+    }
+    for name, data in (embeddings | beside).items():
+        write(tmp_path / "in" / name, data), s3.put(f"in/{name}", data)
+    root = "in" if place in ("folder", "files") else f"{s3.uri}/in"
+    run(
+        "gallery",
+        *([root] if place in ("folder", "bucket") else [f"{root}/{n}" for n in embeddings]),
+        "--output",
+        "out",
+    )
+    found = {name: pictures(card) for name, card in cards().items()}
+    assert distance(found["v1.5"][0], Image.new("RGB", (768, 384), "red")) < 1
+    assert distance(found["photo"][0], Image.new("RGB", (20, 40), "blue")) < 1 and not found["photo"][0].getexif()
+    assert distance(found["clear"][0], 255) < 1 and found["inside"] and found["bare"] == found["torn"] == []
+    assert cards()["v1.5"]["description"] == "Préféré\nof mine"
+    assert [problem["reason"][:27] for problem in contents()["problems"]] == ["torn.preview.png is damaged"]
+
+
+def test_a_registry_shows_versions_aliases_and_damage(run, tmp_path):
+    registry = Registry(tmp_path / "store")
+    for values, description in ((A, "first"), (B, "second"), (A.half(), None)):
+        registry.publish(values, "look", description=description)
+    registry.set_alias("look", "prod", 2)
+    registry.publish(B * 3, "gone"), registry.delete("gone"), registry.publish(-A, "rotten")
+    registry.namespace("acme").publish(A, "private")
+    next((tmp_path / "store/blobs/rotten.d").iterdir()).write_bytes(b"rot")
+    run("gallery", "--registry", "store", *QUICK)
+    assert [(card["trigger"], card["badges"], card["description"]) for card in cards().values()] == [
+        ("<look@3>", ["latest", "other precision"], ""),
+        ("<look@2>", ["prod"], "second"),
+        ("<look@1>", ["other precision"], "first"),
+    ]
+    assert all(map(pictures, cards().values())) and [p["name"] for p in contents()["problems"]] == ["rotten@1"]
+    assert str(tmp_path) not in Path("out/index.html").read_text()
+    run("gallery", "--registry", "store", "--namespace", "acme", "--output", "out")
+    assert list(cards()) == ["private@1"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["missing"], "does not exist"),
+        (["https://127.0.0.1/a.pt"], "Give a path"),
+        ([], "is empty"),
+        ([HOOP, "--prompt", "a {}"], "Give --model too"),
+        ([HOOP, "--output", "s3://bucket/page"], "not a path on this machine"),
+        ([HOOP, *QUICK, "--negative", "bad*"], "matches no trigger"),
+        ([HOOP, *QUICK, "--negative", "--guidance", 1], "ignores the negative prompt"),
+        ([HOOP, *QUICK, "--size", 30], "multiples of 8"),
+        ([HOOP, *QUICK, "--syntax", "a1111", "--prompt", "[a|b] {}"], "[a|b]"),
+    ],
+)
+def test_a_refusal_writes_nothing(words, message, run, tmp_path):
+    assert message in run("gallery", "--output", "out", *words, code=1).err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_somebody_elses_page_is_replaced_only_with_force(run, tmp_path):
+    page = write(tmp_path / "out/index.html", b"<p>Mine")
+    assert "is not a gallery" in run("gallery", HOOP, "--output", "out", code=1).err and page.read_text() == "<p>Mine"
+    run("gallery", HOOP, "--output", "out", "--force")
+    assert list(cards()) == ["hoop"]

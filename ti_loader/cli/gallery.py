@@ -1,0 +1,144 @@
+"""`gallery`."""
+
+from collections import Counter
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ti_loader.cli import _options, _output
+from ti_loader.errors import BadValueError
+
+if TYPE_CHECKING:
+    from ti_loader.gallery import Problem
+    from ti_loader.gallery.collection import Gallery
+    from ti_loader.gallery.drawing import Painter
+    from ti_loader.gallery.exhibits import Exhibit
+
+_DRAWING_OPTIONS = ("prompt", "negative", "seed", "steps", "guidance", "size", "syntax")
+_STEPS = 25
+
+
+def register(commands: _options.Commands) -> None:
+    parser = _options.command(commands, "gallery", gallery)
+    parser.add_argument("sources", nargs="*", metavar="SOURCE", help=f"{_options.SOURCE} (default: the registry)")
+    parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="the folder for index.html")
+    parser.add_argument("--model", help=f"{_options.MODEL} (default: show the preview that lies beside each file)")
+    parser.add_argument(
+        "--prompt",
+        action="append",
+        help="{} stands for the trigger, which otherwise goes at the end; may be given many times "
+        "(default: 'a photo of {}' and 'a portrait of a person, {}')",
+    )
+    parser.add_argument(
+        "--negative",
+        action="append",
+        nargs="?",
+        const="*",
+        metavar="PATTERN",
+        help="put embeddings into the negative prompt: all, or those whose trigger or path matches, such as 'bad*'; "
+        "may be given many times",
+    )
+    parser.add_argument("--seed", type=_seed, action="append", help="may be given many times (default: 0)")
+    parser.add_argument("--steps", type=_options.count, help=f"denoising steps (default: {_STEPS})")
+    parser.add_argument("--guidance", type=float, help="guidance scale (default: the pipeline's)")
+    parser.add_argument("--size", type=_options.count, help="the side of each picture (default: the model's)")
+    _options.add_syntax(parser)
+    parser.add_argument("--title", help="the page's heading (default: the source's name)")
+    parser.add_argument("--prune", action="store_true", help="remove pictures of earlier runs that are not shown now")
+    parser.add_argument("--force", action="store_true", help="replace an index.html that is not a gallery")
+    _options.add_registry(parser)
+
+
+def _seed(text: str) -> int:
+    return int(text) % 2**64
+
+
+def gallery(arguments: Any) -> None:
+    """Write a page that shows what each embedding looks like."""
+    from ti_loader.gallery.collection import Gallery
+    from ti_loader.gallery.exhibits import name_of
+    from ti_loader.gallery.page import page_in
+
+    if not arguments.model and (given := [name for name in _DRAWING_OPTIONS if getattr(arguments, name) is not None]):
+        raise BadValueError(f"--{given[0]} is for drawing, and there is no model to draw with. Give --model too.")
+    page = page_in(arguments.output, force=arguments.force)
+    exhibits, problems = _collect(arguments)
+    negatives = _negatives(exhibits, arguments.negative or [])
+    result = Gallery(page.parent, exhibits, problems)
+    title = arguments.title or (name_of(arguments.sources[0]) if len(arguments.sources) == 1 else "Embeddings")
+    summary, painter = _counted(len(exhibits), "embedding"), None
+    if arguments.model:
+        painter = _painter(arguments)
+        result.plan(painter, name_of(arguments.model), negatives)
+        summary += f" · drawn by {name_of(arguments.model)}, with and without each from the same prompts and seeds"
+    result.copy_previews()
+    result.write(title, summary, force=arguments.force)
+    if painter:
+        _draw(result, painter, page)
+        result.write(title, summary)
+    if arguments.prune:
+        result.prune()
+    found = [_counted(len(exhibits), "embedding"), f"{_counted(len(result.duplicates), 'group')} of duplicates"]
+    kinds = Counter(problem.kind for problem in result.problems)
+    found += [f"{_counted(count, 'file')} {kind}" for kind, count in kinds.most_common()]
+    print(_output.printable(f"Wrote {page}: {', '.join(found)}."))
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _collect(arguments: Any) -> tuple[list["Exhibit"], list["Problem"]]:
+    from ti_loader.gallery.exhibits import from_registry, from_sources
+
+    exhibits, problems = from_sources(arguments.sources)
+    if arguments.registry or arguments.namespace or not arguments.sources:
+        registry = _options.open_registry(arguments)
+        versions, damaged = from_registry(registry)
+        if not versions and not damaged:
+            raise BadValueError(f"The registry at {registry.location} is empty. Give a SOURCE, or another --registry.")
+        exhibits, problems = exhibits + versions, problems + damaged
+    return exhibits, problems
+
+
+def _negatives(exhibits: list["Exhibit"], patterns: list[str]) -> set[int]:
+    """The places of the exhibits that go into the negative prompt. A pattern may name a folder."""
+    places = set()
+    for pattern in patterns:
+        wanted = pattern.lower().rstrip("/")
+        found = {
+            index
+            for index, exhibit in enumerate(exhibits)
+            for name in (exhibit.trigger, exhibit.title, exhibit.embedding.trigger.strip("<>"), exhibit.name)
+            if name.lower() == wanted or any(fnmatchcase(name.lower(), wanted + end) for end in ("", "/*"))
+        }
+        if not found:
+            raise BadValueError(f"--negative {pattern!r} matches no trigger and no path. Try a pattern like '*neg*'.")
+        places |= found
+    return places
+
+
+def _painter(arguments: Any) -> "Painter":
+    import torch
+
+    from ti_loader.cli._models import open_model
+    from ti_loader.gallery.drawing import Brief, Painter
+
+    if arguments.size and arguments.size % 8:
+        raise BadValueError(f"--size is {arguments.size}, and a model draws multiples of 8. Give one like 512.")
+    given = {"guidance_scale": arguments.guidance, "width": arguments.size, "height": arguments.size}
+    options = {name: value for name, value in given.items() if value is not None}
+    options["num_inference_steps"] = arguments.steps or _STEPS
+    on_gpu = torch.cuda.is_available()
+    pipe = open_model(arguments.model, dtype=torch.float16 if on_gpu else torch.float32)
+    brief = Brief(arguments.prompt or (), arguments.seed or (0,), arguments.syntax, options)
+    return Painter(pipe.to("cuda" if on_gpu else "cpu"), brief)
+
+
+def _draw(result: "Gallery", painter: "Painter", page: Path) -> None:
+    print(_output.printable(f"{page} can be opened now. Reload it to see more pictures."), flush=True)
+    try:
+        print(f"Drew {_counted(result.draw(painter), 'new picture')}.")
+    except KeyboardInterrupt:
+        _output.complain("Stopped. The page shows what is drawn, and the same command goes on from here.")
+        raise

@@ -1,0 +1,75 @@
+"""Which models an embedding fits, and which of a model's words lie nearest to it."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ti_loader.errors import BadValueError
+from ti_loader.prompts.recipes import Part, Socket, fit
+
+if TYPE_CHECKING:
+    from ti_loader.embedding import Embedding
+    from ti_loader.pipeline.slots import Slot
+
+_WIDTHS: dict[str, dict[Part, int]] = {
+    "SD 1.x": {"clip_l": 768},
+    "SD 2.x": {"clip_l": 1024},
+    "SDXL": {"clip_l": 768, "clip_g": 1280},
+    "SDXL refiner": {"clip_g": 1280},
+    "SD3": {"clip_l": 768, "clip_g": 1280, "t5": 4096},
+    "Flux": {"clip_l": 768, "t5": 4096},
+    "Chroma": {"t5": 4096},
+    "PixArt": {"t5": 4096},
+}
+FAMILIES = {
+    name: [Socket(part, width, "t5" in widths) for part, width in widths.items()] for name, widths in _WIDTHS.items()
+}
+_NEAREST = 3
+_BLOCK = 512  # Vectors. Their scores against CLIP's words take 100 MB.
+
+
+def misfit(embedding: "Embedding", sockets: Sequence[Socket]) -> str | None:
+    """Why a model with these sockets would not load the embedding, by the rule that loading uses. None if it would."""
+    widths = {name: width for name, (_, width) in zip(embedding.encoders, embedding.shapes, strict=True)}
+    try:
+        fit("It", widths, sockets)
+    except BadValueError as error:
+        return str(error)
+    return None
+
+
+def families_of(embedding: "Embedding") -> list[str]:
+    """The families of models that would load it."""
+    return [name for name, sockets in FAMILIES.items() if not misfit(embedding, sockets)]
+
+
+def precision_of(embedding: "Embedding") -> str:
+    """The type of its numbers, such as "float16"."""
+    return " + ".join(dict.fromkeys(str(part.dtype).removeprefix("torch.") for part in embedding.vectors))
+
+
+def nearest_words(embeddings: Sequence["Embedding"], slots: Sequence["Slot"]) -> list[list[list[str]] | None]:
+    """For each vector of the first part that fits a CLIP encoder, the words with the highest cosine.
+
+    An embedding with no such part gets None. T5 is left out, because opening it takes gigabytes.
+    """
+    import torch
+    from torch.nn.functional import normalize
+
+    clips = {slot.socket.width: slot for slot in reversed(slots) if slot.role.kind != "t5"}
+    parts: dict[int, dict[int, torch.Tensor]] = {}
+    for index, embedding in enumerate(embeddings):
+        for name, part in zip(embedding.encoders, embedding.vectors, strict=True):
+            if name != "t5" and part.shape[1] in clips:
+                parts.setdefault(part.shape[1], {})[index] = part.float()
+                break
+    found: list[list[list[str]] | None] = [None] * len(embeddings)
+    for width, own in parts.items():
+        tokenizer = clips[width].tokenizer
+        words = normalize(clips[width].weight.detach()[: tokenizer.vocab_size].float().cpu())
+        ids = torch.cat(
+            [(block @ words.T).topk(_NEAREST).indices for block in torch.cat([*own.values()]).split(_BLOCK)]
+        )
+        spelling = {word: str(tokenizer.decode([word])) for word in ids.unique().tolist()}
+        for index, rows in zip(own, ids.split([len(part) for part in own.values()]), strict=True):
+            found[index] = [[spelling[word] for word in row] for row in rows.tolist()]
+    return found

@@ -17,8 +17,8 @@ from ti_loader.training import Settings, train
 
 # The trigger, its folder, the words that it starts from, and the shape and colour of its pictures.
 LOOKS = [
-    ("ruby", "objects", "white square", "triangle", (225, 20, 90)),
-    ("mint", "objects", "white square", "cross", (120, 240, 180)),
+    ("ruby", "objects", "white triangle", "triangle", (225, 20, 90)),
+    ("mint", "objects", "white square", "square", (120, 240, 180)),
     ("coin", "objects", "white square", "circle", (245, 200, 30)),
     ("lilac", "colours", "white", None, (195, 150, 245)),
     ("sky", "colours", "white", None, (110, 190, 250)),

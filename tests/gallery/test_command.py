@@ -62,6 +62,17 @@ def test_the_pictures_are_those_of_stock_diffusers_with_and_without_the_embeddin
     assert (orange_share(found[0]) > 0.1) != negative
 
 
+def test_a_long_prompt_is_read_whole_without_the_trigger_too(run):
+    start = "a " * 80
+    run("gallery", HOOP, *QUICK, "--prompt", start + "{} on blue", "--prompt", start + "{} on green")
+    _, blue, _, green = pictures(cards()["hoop"])
+    assert distance(blue, green) > 1
+
+
+def test_settings_that_the_model_refuses_are_one_message(run):
+    assert "cannot draw with these settings" in run("gallery", HOOP, *QUICK, "--steps", 5000, code=1).err
+
+
 def test_a_card_tells_of_its_embedding(run, tmp_path):
     pipe = toy.pipeline()
     words = pipe.text_encoder.get_input_embeddings().weight[pipe.tokenizer.encode("purple cross")[1:-1]]
@@ -71,6 +82,12 @@ def test_a_card_tells_of_its_embedding(run, tmp_path):
     assert (card["trigger"], card["folder"], card["File"], card["Fits"]) == ("Ink", "a/b", "a/b/Ink.pt", "toy")
     assert card["Vectors"].split()[::2] == ["2", "32"] and card["Nearest"].startswith("purple, cross, ")
     assert card["Trained"] == "900 steps on v1-5" and len(pictures(card)) == 4
+
+
+def test_nearest_words_are_never_special_tokens_or_parts_of_a_character(run, tmp_path):
+    write(tmp_path / "all.pt", a1111(toy.pipeline().text_encoder.get_input_embeddings().weight.detach()))
+    words = " ".join(json.loads(run("inspect", "all.pt", "--model", "toy", "--json").out)[0]["nearest"])
+    assert "triangle" in words and words.isprintable() and not any(odd in words for odd in ("\ufffd", "<|", "</w>"))
 
 
 def test_broken_files_and_those_for_other_models_are_listed_with_no_path_of_this_machine(run, tmp_path):
@@ -218,6 +235,7 @@ def test_a_registry_shows_versions_aliases_and_damage(run, tmp_path):
         ([HOOP, *QUICK, "--negative", "--guidance", 1], "ignores the negative prompt"),
         ([HOOP, *QUICK, "--size", 30], "multiples of 8"),
         ([HOOP, *QUICK, "--syntax", "a1111", "--prompt", "[a|b] {}"], "[a|b]"),
+        ([HOOP, *QUICK, "--prompt", "a ({}:1.2)"], "syntax"),
     ],
 )
 def test_a_refusal_writes_nothing(words, message, run, tmp_path):

@@ -61,7 +61,7 @@ def test_duplicates_lists_each_group(run, tmp_path):
         *[(2, "precision", f"in/{name}.pt") for name in ("a", "half")],
         *[(3, "near", f"in/{name}.pt") for name in ("a", "later")],
     ]
-    assert "2\tprecision\tin/half.pt\thalf\t2x32\tfloat16" in run("inspect", "in", "--duplicates").out
+    assert "2\tprecision\tin/half.pt\thalf\t3x32\tfloat16" in run("inspect", "in", "--duplicates").out
 
 
 def test_a_file_that_is_reached_twice_is_no_duplicate_of_itself(run, tmp_path):

@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -106,16 +107,23 @@ def _sockets_at(model: str) -> list["Socket"]:
     from transformers import AutoConfig
 
     from ti_loader.cli._models import open_model
+    from ti_loader.gallery.fitting import FAMILIES
     from ti_loader.pipeline.slots import find_slots
     from ti_loader.prompts.recipes import Socket
 
     pipe = open_model(model, clip_only=True)
-    sockets = [slot.socket for slot in find_slots(pipe) if slot.role.kind != "t5"]
-    for name, part in pipe.load_config(pipe.name_or_path).items():
-        if isinstance(part, list) and str(part[1]).endswith("T5EncoderModel"):
-            width = AutoConfig.from_pretrained(pipe.name_or_path, subfolder=name).d_model
-            sockets = [socket._replace(optional=True) for socket in sockets] + [Socket("t5", width, True)]
-    return sockets
+    sockets = [slot.socket for slot in find_slots(pipe)]
+    parameters = signature(type(pipe).__init__).parameters
+    t5 = next((name for name, part in parameters.items() if "T5EncoderModel" in str(part.annotation)), None)
+    if t5 is None:
+        return sockets
+    if os.path.isfile(pipe.name_or_path):  # A checkpoint holds no configuration, and its family has the usual T5.
+        width = FAMILIES["Flux"][-1].width
+    elif pipe.load_config(pipe.name_or_path)[t5][1] is None:  # SD3 can be saved without it.
+        return sockets
+    else:
+        width = AutoConfig.from_pretrained(pipe.name_or_path, subfolder=t5).d_model
+    return [*(socket._replace(optional=True) for socket in sockets), Socket("t5", width, True)]
 
 
 def _add_nearest(rows: list[dict[str, Any]], embeddings: list["Embedding"], model: str) -> None:

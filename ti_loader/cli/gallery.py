@@ -70,7 +70,7 @@ def gallery(arguments: Any) -> None:
     if arguments.model:
         painter = _painter(arguments)
         result.plan(painter, name_of(arguments.model), negatives)
-        summary += f" · drawn by {name_of(arguments.model)}, with and without each from the same prompts and seeds"
+        summary += f" · model: {name_of(arguments.model)} · each pair of pictures has the same prompt and seed"
     result.copy_previews()
     result.write(title, summary, force=arguments.force)
     if painter:

@@ -25,8 +25,9 @@ def card_of(
 ) -> Card:
     """`nearest` has the nearest words of each vector, and `models` the names of the models that it fits."""
     embedding, words = exhibit.embedding, nearest or ()
-    # The card gives each vector's nearest word before any vector's second.
-    best_first = dict.fromkeys(word for rank in zip(*words, strict=True) for word in rank)
+    # The card gives each vector's nearest word before any vector's second, and no lone letter or sign.
+    ranked = (word for rank in zip(*words, strict=True) for word in rank)
+    best_first = dict.fromkeys(word for word in ranked if len(word) > 1 or not word.isascii())
     facts = {
         "Vectors": " + ".join(f"{rows} \N{MULTIPLICATION SIGN} {width}" for rows, width in embedding.shapes),
         "Fits": ", ".join(models) or "no known model",

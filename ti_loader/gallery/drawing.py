@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 
 from ti_loader.embedding import Embedding
 from ti_loader.errors import BadValueError
+from ti_loader.formats.refusals import summary_of
 from ti_loader.gallery import pictures
 from ti_loader.gallery.exhibits import Exhibit
 from ti_loader.gallery.page import Picture
@@ -53,13 +54,24 @@ class Painter:
 
     def __init__(self, pipe: Any, brief: Brief) -> None:
         self.pipe, self.brief = pipe.with_textual_inversions(), brief
-        self.pipe.use_prompt_syntax(brief.syntax)
         self.pipe.set_progress_bar_config(disable=True)
-        for prompt in brief.prompts:  # A fault in a prompt is refused now, and not blamed on every embedding.
-            self.pipe.explain_prompt(_filled(prompt, ""))
         self.slots = require_slots(self.pipe)
+        self._check_prompts()
+        # With no syntax, a long prompt would be read whole with the trigger, and cut without it.
+        self.pipe.use_prompt_syntax(brief.syntax or ("plain" if self.slots[0].recipe.many_windows else None))
         self._model = _fingerprint(pipe)
         self._parameters = inspect.signature(pipe.__call__).parameters
+
+    def _check_prompts(self) -> None:
+        """A fault in a prompt is refused now, so that it is not blamed on every embedding."""
+        blank = Embedding(_STAND_IN, {slot.role.part: torch.zeros(slot.socket.width) for slot in self.slots})
+        trial = self.pipe.with_textual_inversions(blank)
+        trial.use_prompt_syntax(self.brief.syntax)
+        for prompt in self.brief.prompts:
+            try:
+                trial.explain_prompt(_filled(prompt, _STAND_IN))
+            except BadValueError as error:
+                raise BadValueError(str(error).replace(_STAND_IN, PLACE)) from error
 
     def jobs_for(self, exhibit: Exhibit, *, negative: bool) -> list[Job]:
         """A pair for each prompt and seed: with the embedding, and without it."""
@@ -105,6 +117,8 @@ class Painter:
                 if job.embedding is None:
                     raise
                 yield job, error
+            except ValueError as error:  # This is how diffusers refuses a size or a number of steps.
+                raise BadValueError(f"The model cannot draw with these settings: {summary_of(error)}") from error
             else:
                 yield job, None
 

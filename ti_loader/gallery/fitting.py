@@ -64,12 +64,19 @@ def nearest_words(embeddings: Sequence["Embedding"], slots: Sequence["Slot"]) ->
                 break
     found: list[list[list[str]] | None] = [None] * len(embeddings)
     for width, own in parts.items():
-        tokenizer = clips[width].tokenizer
-        words = normalize(clips[width].weight.detach()[: tokenizer.vocab_size].float().cpu())
-        ids = torch.cat(
-            [(block @ words.T).topk(_NEAREST).indices for block in torch.cat([*own.values()]).split(_BLOCK)]
-        )
-        spelling = {word: str(tokenizer.decode([word])) for word in ids.unique().tolist()}
-        for index, rows in zip(own, ids.split([len(part) for part in own.values()]), strict=True):
-            found[index] = [[spelling[word] for word in row] for row in rows.tolist()]
+        ids, spellings = _words_of(clips[width])
+        table = normalize(clips[width].weight.detach()[ids].float().cpu())
+        blocks = torch.cat(list(own.values())).split(_BLOCK)
+        nearest = torch.cat([(block @ table.T).topk(_NEAREST).indices for block in blocks])
+        for index, rows in zip(own, nearest.split([len(part) for part in own.values()]), strict=True):
+            found[index] = [[spellings[place] for place in row] for row in rows.tolist()]
     return found
+
+
+def _words_of(slot: "Slot") -> tuple[list[int], list[str]]:
+    """The ids and spellings of the tokens that can be read. Some are special, and some are only part of a character."""
+    every = [[token] for token in range(slot.tokenizer.vocab_size)]
+    decoded = slot.tokenizer.backend_tokenizer.decode_batch(every, skip_special_tokens=True)
+    texts = [text.removesuffix("</w>").strip() for text in decoded]
+    ids = [token for token, text in enumerate(texts) if text and text.isprintable() and "\ufffd" not in text]
+    return ids, [texts[token] for token in ids]

@@ -21,7 +21,9 @@ COUNT = 5000
 # Each ends with the milliseconds at which the next frame has been drawn.
 DRAWN = "await new Promise(done => requestAnimationFrame(() => setTimeout(done)));"
 READY = f"""async () => {{
-    await Promise.all([...document.images].slice(0, 4).map(image => image.decode())); {DRAWN}
+    const shown = [...document.images].filter(image => image.getBoundingClientRect().top < innerHeight);
+    const late = performance.now() + 20000;
+    do {{ {DRAWN} }} while (!shown.every(image => image.naturalWidth) && performance.now() < late);
     return performance.now();
 }}"""
 SEARCH = f"""async () => {{

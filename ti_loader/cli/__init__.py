@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from ti_loader.cli import _output, demo, export, files, generate, merge, registry, train
+from ti_loader.cli import _output, demo, export, files, gallery, generate, merge, registry, train
 from ti_loader.errors import TILoaderError
 
 
@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ti-loader", description="Manage textual-inversion embeddings.")
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (demo, generate, files, merge, registry, export, train):
+    for module in (demo, generate, gallery, files, merge, registry, export, train):
         module.register(commands)
     arguments = parser.parse_args(argv)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It warns of image processors that are not used.

@@ -317,3 +317,10 @@ def test_a_file_that_is_no_whole_model_is_refused(run, tmp_path):
     write(folder / "unet.safetensors", {key: value for key, value in weights.items() if key.startswith("model.")})
     for name in ("lora.safetensors", "cut.safetensors", "unet.safetensors", "list.ckpt", "gone.ckpt"):
         assert "Cannot open the model" in run("generate", "--model", folder / name, "a", code=1)
+
+
+def test_generate_refuses_a_size_that_its_model_cannot_draw(run):
+    model = pipeline("sd3")
+    model.transformer = type(model.transformer).from_config(model.transformer.config, patch_size=8)
+    model.save_pretrained("model")
+    assert "another --size" in run("generate", "--model", "model", "--size", 24, "a", code=1)

@@ -80,8 +80,17 @@ def generate(arguments: Any) -> None:
     options |= {"num_inference_steps": arguments.steps, "generator": torch.Generator().manual_seed(arguments.seed)}
     text = PngImagePlugin.PngInfo()
     text.add_text(RECORD_KEY, json.dumps(record))
-    pipe.to("cuda" if on_gpu else "cpu")(prompt=record["prompt"], **options).images[0].save(output, pnginfo=text)
+    _drawn(pipe.to("cuda" if on_gpu else "cpu"), record["prompt"], options).save(output, pnginfo=text)
     _output.say(f"Wrote {output}")
+
+
+def _drawn(pipe: Any, prompt: str, options: dict[str, Any]) -> Any:
+    try:
+        return pipe(prompt=prompt, **options).images[0]
+    except ValueError as error:
+        if isinstance(error, TILoaderError) or "`height`" not in str(error):
+            raise
+        raise BadValueError(f"This model cannot draw at that size. Choose another --size. ({error})") from error
 
 
 def _load_loras(pipe: Any, loras: list[tuple[str, float]]) -> None:

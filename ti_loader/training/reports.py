@@ -43,8 +43,9 @@ def write_gallery(state: Checkpoint, run: RunFolder) -> None:
         )
         for step, loss in state.validation[1:]
     ]
-    facts = ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in state.facts.items())
-    summary = f"{state.step} steps. The validation loss is lowest at step {best}. {facts[:1].upper()}{facts[1:]}"
+    facts = ", ".join(f"{name}={value}" for name, value in state.facts.items())
+    summary = f"{state.step} steps. The validation loss is lowest at step {best}."
+    summary += f" Settings: {facts}." if facts else ""
     write_page(run.path, trigger, cards, summary=summary, headline=Picture(_PLOT, caption="The loss by step"))
 
 

@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 from torch.nn.functional import normalize
 
 from benchmarks import SCRATCH
-from benchmarks.timing import header, once, row, show, versus
+from benchmarks.timing import header, once, race, row, show, versus
 from tests.gallery.browser import DESKTOP, PHONE, launch
 from ti_loader import Embedding
 from ti_loader.cli import main
@@ -55,9 +55,11 @@ def grouping():
         ("8 vectors each, a tenth copies", downloads([8]), COUNT // 10),
         ("8 vectors each, all near each other", [base + torch.randn_like(base) / 10 for _ in range(COUNT)], 1),
     ):
-        embeddings, found = [Embedding("look", part) for part in parts], []
-        versus(name, once(lambda: found.extend(find_duplicates(embeddings))), once(lambda: every_pair(parts)))
-        assert len(found) == groups
+        # An embedding remembers its digest, so each round gets new ones.
+        fresh, found = [[Embedding("look", part) for part in parts] for _ in range(3)], []
+        runners = {"ours": lambda: found.append(find_duplicates(fresh.pop())), "peer": lambda: every_pair(parts)}
+        versus(name, *race(runners, repeat=3, warm=0).values())
+        assert len(found[0]) == groups
 
 
 def write_folder(folder):

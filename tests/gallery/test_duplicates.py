@@ -56,6 +56,7 @@ def test_other_shapes_opposites_zeros_and_a_shared_half_are_no_duplicates():
     base = random(2, 768)
     halves = [[base, random(2, 1280, seed=seed)] for seed in (1, 2)]
     assert groups(base, base.view(1, -1), -base, base * 0, *halves) == groups() == []
+    assert groups(base * 0, base, base * 0) == [("exact", (0, 2))]
 
 
 @settings(max_examples=15)

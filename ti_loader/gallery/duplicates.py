@@ -5,18 +5,19 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import normalize
 
 from ti_loader.embedding import Embedding
 
 NEAR = 0.95  # The least cosine of a near duplicate, over all its values.
-_SKETCH = 512  # At a cosine of NEAR, that of two sketches of this length is off by about 0.005.
-_SKETCH_MARGIN = 0.05
+# At a cosine of NEAR, that of two sketches is off by about 0.006. The length is a prime, so that the few large values
+# that trained vectors have at the same places fall into different buckets.
+_SKETCH, _SKETCH_MARGIN = 251, 0.07
 _BLOCK = 256
-_HEAD = 32
+_HEAD = 32  # So many values rule out nearly every guess about a rounding.
 _COARSEST_FIRST = (torch.float8_e5m2, torch.float8_e4m3fn, torch.bfloat16, torch.float16, torch.float32)
-Pair = tuple[int, Sequence[int]]  # An embedding, and others that belong with it.
 
 
 @dataclass(frozen=True)
@@ -41,15 +42,27 @@ def find_duplicates(embeddings: Sequence[Embedding]) -> list[Duplicates]:
         >>> find_duplicates([toy, other, toy_in_float16])
         [Duplicates(kind='precision', members=(0, 2))]
     """
-    copies = _grouped(range(len(embeddings)), [(e.shapes, e.digest) for e in embeddings])
-    found = [Duplicates("exact", tuple(group)) for group in copies]
-    firsts = [group[0] for group in copies]
-    for same_shape in _grouped(firsts, [embeddings[index].shapes for index in firsts]):
-        for near in _joined(same_shape, _near_pairs([embeddings[index] for index in same_shape])):
-            if len(near) > 1:
-                found += _split_by_rounding({index: _values(embeddings[index]) for index in near})
+    found: list[Duplicates] = []
+    for same_shape in _several(range(len(embeddings)), [embedding.shapes for embedding in embeddings]):
+        sketches = _sketches([embeddings[index] for index in same_shape])
+        # Sketches rule out nearly all pairs, and the whole vectors decide on the rest.
+        for likely in _several(same_shape, _chains(sketches, NEAR - _SKETCH_MARGIN)):
+            found += _among({index: embeddings[index] for index in likely})
     groups = [group for group in found if len(group.members) > 1]
     return sorted(groups, key=lambda group: (("exact", "precision", "near").index(group.kind), min(group.members)))
+
+
+def _among(embeddings: dict[int, Embedding]) -> Iterator[Duplicates]:
+    copies = _grouped(embeddings, [embedding.digest for embedding in embeddings.values()])
+    yield from (Duplicates("exact", tuple(group)) for group in copies)
+    if len(firsts := [group[0] for group in copies]) == 1:
+        return
+    rows = torch.stack([_values(embeddings[index]) for index in firsts])
+    rows /= torch.tensor([_scale(embeddings[index]) for index in firsts])[:, None]
+    for near in _several(firsts, _chains(normalize(rows, out=rows), NEAR)):
+        roundings = _roundings({index: _values(embeddings[index]) for index in near})
+        yield from (Duplicates("precision", tuple(group)) for group in roundings)
+        yield Duplicates("near", tuple(sorted(group[0] for group in roundings)))
 
 
 def _grouped(items: Iterable[int], keys: Iterable[Hashable]) -> list[list[int]]:
@@ -59,13 +72,8 @@ def _grouped(items: Iterable[int], keys: Iterable[Hashable]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _joined(items: Sequence[int], pairs: Iterable[Pair]) -> list[list[int]]:
-    """The groups that chains of pairs make. A pair gives places in `items`."""
-    labels = torch.arange(len(items)).numpy()
-    for one, others in pairs:
-        for label in set(labels[others].tolist()) - {labels[one]}:
-            labels[labels == label] = labels[one]
-    return _grouped(items, labels.tolist())
+def _several(items: Iterable[int], keys: Iterable[Hashable]) -> list[list[int]]:
+    return [group for group in _grouped(items, keys) if len(group) > 1]
 
 
 def _values(embedding: Embedding) -> torch.Tensor:
@@ -73,68 +81,66 @@ def _values(embedding: Embedding) -> torch.Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def _directions(embeddings: Sequence[Embedding]) -> torch.Tensor:
-    """A row of length 1 for each embedding. It is scaled first, so that no square overflows."""
-    values = torch.stack([_values(embedding) for embedding in embeddings])
-    values /= torch.tensor([max(embedding.magnitudes) or 1.0 for embedding in embeddings])[:, None]
-    return normalize(values, out=values)
+def _scale(embedding: Embedding) -> float:
+    """What the values are divided by, so that no square of one overflows or vanishes."""
+    return max(embedding.magnitudes) or 1.0
 
 
 def _sketches(embeddings: Sequence[Embedding]) -> torch.Tensor:
-    """Short rows with nearly the same cosines: the values get random signs, and are summed in random buckets."""
-    length, chance = len(_values(embeddings[0])), torch.Generator().manual_seed(0)
-    order, signs = torch.randperm(length, generator=chance), torch.randint(2, [length], generator=chance) * 2.0 - 1
-    blocks = []
-    for start in range(0, len(embeddings), _BLOCK):
-        mixed = _directions(embeddings[start : start + _BLOCK]).index_select(1, order).mul_(signs)
-        blocks.append(pad(mixed, (0, -length % _SKETCH)).view(len(mixed), -1, _SKETCH).sum(1))
-    return normalize(torch.cat(blocks))
+    """Short rows of length 1 with nearly the same cosines: the values get random signs, and are summed in buckets."""
+    length = len(_values(embeddings[0]))
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), length)
+    signed, sketches = np.zeros(length + -length % _SKETCH, np.float32), np.empty((len(embeddings), _SKETCH))
+    with np.errstate(all="ignore"):  # Values may overflow float32.
+        for embedding, sketch in zip(embeddings, sketches, strict=True):
+            np.multiply(_values(embedding).numpy(), signs, out=signed[:length])
+            sketch[:] = signed.reshape(-1, _SKETCH).sum(0)
+    sketches[~(sketches.any(1) & np.isfinite(sketches).all(1))] = 1  # These have no direction, but may be exact copies.
+    return torch.from_numpy(sketches / np.linalg.norm(sketches, axis=1, keepdims=True)).float()
 
 
-def _near_pairs(embeddings: Sequence[Embedding]) -> Iterator[Pair]:
-    """Sketches rule out nearly all pairs, and the whole vectors decide on the rest."""
-    sketches = _sketches(embeddings)
-    for start in range(0, len(embeddings), _BLOCK):
-        likely = (sketches[start : start + _BLOCK] @ sketches[start:].T > NEAR - _SKETCH_MARGIN).triu_(1)
-        rows, columns = (likely.any(axis).nonzero()[:, 0] + start for axis in (1, 0))
-        if len(rows):
-            ones = _directions([embeddings[row] for row in rows.tolist()])
-            blocks = (_directions([embeddings[index] for index in part.tolist()]) for part in columns.split(_BLOCK))
-            is_near = torch.cat([ones @ others.T >= NEAR for others in blocks], 1)
-            yield from ((row, columns[found].tolist()) for row, found in zip(rows.tolist(), is_near, strict=True))
+def _chains(rows: torch.Tensor, cosine: float) -> list[int]:
+    """A label for each row of length 1. Rows share it if a chain of pairs with at least that cosine joins them."""
+    labels = np.arange(len(rows))
+    for start in range(0, len(rows), _BLOCK):
+        later = labels[start:]
+        if (later == later[0]).all():
+            break
+        is_close = (rows[start : start + _BLOCK] @ rows[start:].T).numpy() >= cosine
+        for row in np.flatnonzero(np.count_nonzero(is_close, axis=1) > 1):  # Each row is close to itself.
+            for label in set(later[is_close[row] & (later != later[row])].tolist()):
+                labels[labels == label] = later[row]
+    return list(labels.tolist())
 
 
-def _split_by_rounding(values: dict[int, torch.Tensor]) -> list[Duplicates]:
-    """Find the rounded copies in a near group. What is left of the group has the most precise of each."""
-    precisions = {index: _precision(row) for index, row in values.items()}
-    finest_first = sorted(values, key=lambda index: -precisions[index])
-    rows, levels = [values[index] for index in finest_first], [precisions[index] for index in finest_first]
-    groups = _joined(finest_first, _rounded_pairs(rows, levels))
-    near = Duplicates("near", tuple(sorted(group[0] for group in groups)))
-    return [near, *(Duplicates("precision", tuple(group)) for group in groups)]
-
-
-def _precision(values: torch.Tensor) -> int:
-    """The place of the coarsest type that holds the values. A file's own type may be wider than its numbers."""
-    return next(
-        level
-        for level, dtype in enumerate(_COARSEST_FIRST)
-        if all(part.to(dtype).float().equal(part) for part in (values[:_HEAD], values))
-    )
-
-
-def _rounded_pairs(rows: Sequence[torch.Tensor], levels: Sequence[int]) -> Iterator[Pair]:
-    """Each row with the first finer one that it could be rounded from. The finest rows come first."""
-    heads = torch.stack([row[:_HEAD] for row in rows])
-    head_errors = torch.stack([_rounding_error(head, level) for head, level in zip(heads, levels, strict=True)])
-    for one, level in enumerate(levels):
-        finer = levels.index(level)
-        likely = ((heads[:finer] - heads[one]).abs() <= head_errors[:finer] + head_errors[one]).all(1)
-        for other in likely.nonzero()[:, 0].tolist():
-            allowed = _rounding_error(rows[one], level) + _rounding_error(rows[other], levels[other])
+def _roundings(values: dict[int, torch.Tensor]) -> list[list[int]]:
+    """Group each embedding with the first finer one that it could be rounded from. The finest comes first."""
+    heads = torch.stack([row[:_HEAD] for row in values.values()])
+    rows, levels = list(values.values()), _precisions(list(values.values()), heads)
+    labels, order = list(range(len(rows))), sorted(range(len(rows)), key=lambda place: -levels[place])
+    finest, by_level = max(levels), torch.tensor(levels)
+    errors = torch.empty_like(heads)
+    for level in set(levels):
+        errors[by_level == level] = _rounding_error(heads[by_level == level], level)
+    for one in (place for place in order if levels[place] < finest):
+        is_likely = ((heads - heads[one]).abs() <= errors + errors[one]).all(1)
+        for other in (is_likely & (by_level > levels[one])).nonzero()[:, 0].tolist():
+            allowed = _rounding_error(rows[one], levels[one]) + _rounding_error(rows[other], levels[other])
             if ((rows[one] - rows[other]).abs() <= allowed).all():
-                yield one, [other]
+                labels[one] = labels[other]
                 break
+    indices = list(values)
+    return _grouped([indices[place] for place in order], [labels[place] for place in order])
+
+
+def _precisions(rows: Sequence[torch.Tensor], heads: torch.Tensor) -> list[int]:
+    """For each row, the place of the coarsest type that holds it. A file's own type may be wider than its numbers."""
+    levels = [len(_COARSEST_FIRST) - 1] * len(rows)
+    for level, dtype in reversed(list(enumerate(_COARSEST_FIRST[:-1]))):
+        for place in (heads.to(dtype).float() == heads).all(1).nonzero()[:, 0].tolist():
+            if rows[place].to(dtype).float().equal(rows[place]):
+                levels[place] = level
+    return levels
 
 
 def _rounding_error(values: torch.Tensor, level: int) -> torch.Tensor:

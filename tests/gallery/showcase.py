@@ -12,6 +12,7 @@ from tests.gallery.browser import launch
 from tests.support.environment import isolate
 from ti_loader import formats, read_embeddings, toy
 from ti_loader.cli import main
+from ti_loader.cli._models import open_model
 from ti_loader.toy import shapes
 from ti_loader.training import Settings, train
 
@@ -35,7 +36,7 @@ def learn(folder, name, kind, init, shape, colour):
         (pictures / f"{number}.txt").write_text(f"a <{name}>{'' if shape else f' {drawn}'} on {ground}")
     output = folder / "training" / f"{name}.safetensors"
     settings = Settings(vectors=len(init.split()), init=init, steps=300, batch_size=8)
-    train(toy.pipeline(), pictures, f"<{name}>", output, settings)
+    train(open_model("toy"), pictures, f"<{name}>", output, settings)
     shutil.copy(output, folder / "embeddings" / kind)
 
 

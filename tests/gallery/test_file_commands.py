@@ -10,7 +10,7 @@ from tests.formats.samples import REFUSED, A, B
 from tests.support.files import a1111, a1111_image, torch_bytes, write
 from tests.support.models import vectors
 from tests.support.oracle import stock
-from ti_loader import TILoaderError, attach, read_embeddings
+from ti_loader import TILoaderError, attach, read_embeddings, toy
 
 
 def files_in(folder):
@@ -50,6 +50,11 @@ def test_fits_shows_just_what_that_model_loads(family, run, tmp_path):
         except TILoaderError as error:
             assert "another model" in str(error)
     assert [row["trigger"] for row in json.loads(run("inspect", "in", "--fits", "model", "--json").out)] == loaded != []
+
+
+def test_fits_takes_the_toy_model(run, tmp_path):
+    write(tmp_path / "big.pt", {"clip_l": vectors(1, 768)})
+    assert "2 of 3" in run("inspect", toy.EMBEDDINGS, "big.pt", "--fits", "toy").err
 
 
 def test_duplicates_lists_each_group(run, tmp_path):

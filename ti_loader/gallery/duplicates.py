@@ -1,4 +1,7 @@
-"""Groups of embeddings that are copies of each other."""
+"""Groups of embeddings that are copies of each other.
+
+The many small steps are NumPy's. PyTorch would spread each over threads, which is far slower on a busy machine.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -7,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 import torch
-from torch.nn.functional import normalize
+from numpy.typing import NDArray
 
 from ti_loader.embedding import Embedding
 
@@ -18,6 +21,7 @@ _SKETCH, _SKETCH_MARGIN = 251, 0.07
 _BLOCK = 256
 _HEAD = 32  # So many values rule out nearly every guess about a rounding.
 _COARSEST_FIRST = (torch.float8_e5m2, torch.float8_e4m3fn, torch.bfloat16, torch.float16, torch.float32)
+Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -57,10 +61,9 @@ def _among(embeddings: dict[int, Embedding]) -> Iterator[Duplicates]:
     yield from (Duplicates("exact", tuple(group)) for group in copies)
     if len(firsts := [group[0] for group in copies]) == 1:
         return
-    rows = torch.stack([_values(embeddings[index]) for index in firsts])
-    rows /= torch.tensor([_scale(embeddings[index]) for index in firsts])[:, None]
-    for near in _several(firsts, _chains(normalize(rows, out=rows), NEAR)):
-        roundings = _roundings({index: _values(embeddings[index]) for index in near})
+    values = {index: _values(embeddings[index]) for index in firsts}
+    for near in _several(firsts, _chains(_made_unit(np.stack(list(values.values()))), NEAR)):
+        roundings = _roundings({index: values[index] for index in near})
         yield from (Duplicates("precision", tuple(group)) for group in roundings)
         yield Duplicates("near", tuple(sorted(group[0] for group in roundings)))
 
@@ -76,74 +79,79 @@ def _several(items: Iterable[int], keys: Iterable[Hashable]) -> list[list[int]]:
     return [group for group in _grouped(items, keys) if len(group) > 1]
 
 
-def _values(embedding: Embedding) -> torch.Tensor:
-    parts = [part.float().flatten() for part in embedding.vectors]
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+def _values(embedding: Embedding) -> Floats:
+    parts = [part.float().numpy().ravel() for part in embedding.vectors]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def _scale(embedding: Embedding) -> float:
-    """What the values are divided by, so that no square of one overflows or vanishes."""
-    return max(embedding.magnitudes) or 1.0
+def _made_unit(rows: Floats) -> Floats:
+    """Scale each row to length 1, in place. One with no direction, such as a row of zeros, becomes NaN."""
+    with np.errstate(all="ignore"):
+        rows /= np.maximum(rows.max(1), -rows.min(1))[:, None]  # Now no square overflows or vanishes.
+        rows /= np.sqrt(np.vecdot(rows, rows))[:, None]
+    return rows
 
 
-def _sketches(embeddings: Sequence[Embedding]) -> torch.Tensor:
+def _sketches(embeddings: Sequence[Embedding]) -> Floats:
     """Short rows of length 1 with nearly the same cosines: the values get random signs, and are summed in buckets."""
     length = len(_values(embeddings[0]))
     signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), length)
-    signed, sketches = np.zeros(length + -length % _SKETCH, np.float32), np.empty((len(embeddings), _SKETCH))
-    with np.errstate(all="ignore"):  # Values may overflow float32.
+    signed = np.zeros(length + -length % _SKETCH, np.float32)
+    sketches = np.empty((len(embeddings), _SKETCH), np.float32)
+    with np.errstate(all="ignore"):
         for embedding, sketch in zip(embeddings, sketches, strict=True):
-            np.multiply(_values(embedding).numpy(), signs, out=signed[:length])
-            sketch[:] = signed.reshape(-1, _SKETCH).sum(0)
-    sketches[~(sketches.any(1) & np.isfinite(sketches).all(1))] = 1  # These have no direction, but may be exact copies.
-    return torch.from_numpy(sketches / np.linalg.norm(sketches, axis=1, keepdims=True)).float()
+            np.multiply(_values(embedding), signs, out=signed[:length])
+            signed.reshape(-1, _SKETCH).sum(0, out=sketch)
+    sketches[np.isnan(_made_unit(sketches)).any(1)] = _SKETCH**-0.5  # These may still be exact copies of each other.
+    return sketches
 
 
-def _chains(rows: torch.Tensor, cosine: float) -> list[int]:
+def _chains(rows: Floats, cosine: float) -> list[int]:
     """A label for each row of length 1. Rows share it if a chain of pairs with at least that cosine joins them."""
     labels = np.arange(len(rows))
     for start in range(0, len(rows), _BLOCK):
         later = labels[start:]
         if (later == later[0]).all():
             break
-        is_close = (rows[start : start + _BLOCK] @ rows[start:].T).numpy() >= cosine
+        is_close = rows[start : start + _BLOCK] @ rows[start:].T >= cosine
         for row in np.flatnonzero(np.count_nonzero(is_close, axis=1) > 1):  # Each row is close to itself.
             for label in set(later[is_close[row] & (later != later[row])].tolist()):
                 labels[labels == label] = later[row]
     return list(labels.tolist())
 
 
-def _roundings(values: dict[int, torch.Tensor]) -> list[list[int]]:
+def _roundings(values: dict[int, Floats]) -> list[list[int]]:
     """Group each embedding with the first finer one that it could be rounded from. The finest comes first."""
-    heads = torch.stack([row[:_HEAD] for row in values.values()])
-    rows, levels = list(values.values()), _precisions(list(values.values()), heads)
-    labels, order = list(range(len(rows))), sorted(range(len(rows)), key=lambda place: -levels[place])
-    finest, by_level = max(levels), torch.tensor(levels)
-    errors = torch.empty_like(heads)
-    for level in set(levels):
-        errors[by_level == level] = _rounding_error(heads[by_level == level], level)
-    for one in (place for place in order if levels[place] < finest):
-        is_likely = ((heads - heads[one]).abs() <= errors + errors[one]).all(1)
-        for other in (is_likely & (by_level > levels[one])).nonzero()[:, 0].tolist():
+    indices, rows = list(values), list(values.values())
+    heads = np.stack([row[:_HEAD] for row in rows])
+    levels = _precisions(rows, heads)
+    errors = np.stack([_rounding_error(head, level) for head, level in zip(heads, levels, strict=True)])
+    labels, order = list(indices), np.argsort(-levels, kind="stable")
+    for one in order[levels[order] < levels.max()]:
+        is_likely = (abs(heads - heads[one]) <= errors + errors[one]).all(1) & (levels > levels[one])
+        for other in np.flatnonzero(is_likely):
             allowed = _rounding_error(rows[one], levels[one]) + _rounding_error(rows[other], levels[other])
-            if ((rows[one] - rows[other]).abs() <= allowed).all():
+            if (abs(rows[one] - rows[other]) <= allowed).all():
                 labels[one] = labels[other]
                 break
-    indices = list(values)
     return _grouped([indices[place] for place in order], [labels[place] for place in order])
 
 
-def _precisions(rows: Sequence[torch.Tensor], heads: torch.Tensor) -> list[int]:
+def _precisions(rows: Sequence[Floats], heads: Floats) -> NDArray[np.int64]:
     """For each row, the place of the coarsest type that holds it. A file's own type may be wider than its numbers."""
-    levels = [len(_COARSEST_FIRST) - 1] * len(rows)
+    levels = np.full(len(rows), len(_COARSEST_FIRST) - 1)
     for level, dtype in reversed(list(enumerate(_COARSEST_FIRST[:-1]))):
-        for place in (heads.to(dtype).float() == heads).all(1).nonzero()[:, 0].tolist():
-            if rows[place].to(dtype).float().equal(rows[place]):
+        for place in np.flatnonzero((_rounded(heads, dtype) == heads).all(1)):
+            if np.array_equal(_rounded(rows[place], dtype), rows[place]):
                 levels[place] = level
     return levels
 
 
-def _rounding_error(values: torch.Tensor, level: int) -> torch.Tensor:
+def _rounded(values: Floats, dtype: torch.dtype) -> Floats:
+    return torch.from_numpy(values).to(dtype).float().numpy()
+
+
+def _rounding_error(values: Floats, level: int) -> Floats:
     """The most by which rounding to that type can have moved each value."""
     limits = torch.finfo(_COARSEST_FIRST[level])
-    return values.abs().clamp(min=limits.smallest_normal) * (limits.eps / 2)
+    return np.maximum(abs(values), limits.smallest_normal) * (limits.eps / 2)

@@ -1,22 +1,27 @@
-"""Groups of embeddings that are copies of each other."""
+"""Groups of embeddings that are copies of each other.
+
+The many small steps are NumPy's. PyTorch would spread each over threads, which is far slower on a busy machine.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
-from torch.nn.functional import normalize, pad
+from numpy.typing import NDArray
 
 from ti_loader.embedding import Embedding
 
 NEAR = 0.95  # The least cosine of a near duplicate, over all its values.
-_SKETCH = 512  # At a cosine of NEAR, that of two sketches of this length is off by about 0.005.
-_SKETCH_MARGIN = 0.05
+# At a cosine of NEAR, that of two sketches is off by about 0.006. The length is a prime, so that the few large values
+# that trained vectors have at the same places fall into different buckets.
+_SKETCH, _SKETCH_MARGIN = 251, 0.07
 _BLOCK = 256
-_HEAD = 32
+_HEAD = 32  # So many values rule out nearly every guess about a rounding.
 _COARSEST_FIRST = (torch.float8_e5m2, torch.float8_e4m3fn, torch.bfloat16, torch.float16, torch.float32)
-Pair = tuple[int, Sequence[int]]  # An embedding, and others that belong with it.
+Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -41,15 +46,26 @@ def find_duplicates(embeddings: Sequence[Embedding]) -> list[Duplicates]:
         >>> find_duplicates([toy, other, toy_in_float16])
         [Duplicates(kind='precision', members=(0, 2))]
     """
-    copies = _grouped(range(len(embeddings)), [(e.shapes, e.digest) for e in embeddings])
-    found = [Duplicates("exact", tuple(group)) for group in copies]
-    firsts = [group[0] for group in copies]
-    for same_shape in _grouped(firsts, [embeddings[index].shapes for index in firsts]):
-        for near in _joined(same_shape, _near_pairs([embeddings[index] for index in same_shape])):
-            if len(near) > 1:
-                found += _split_by_rounding({index: _values(embeddings[index]) for index in near})
+    found: list[Duplicates] = []
+    for same_shape in _several(range(len(embeddings)), [embedding.shapes for embedding in embeddings]):
+        sketches = _sketches([embeddings[index] for index in same_shape])
+        # Sketches rule out nearly all pairs, and the whole vectors decide on the rest.
+        for likely in _several(same_shape, _chains(sketches, NEAR - _SKETCH_MARGIN)):
+            found += _among({index: embeddings[index] for index in likely})
     groups = [group for group in found if len(group.members) > 1]
     return sorted(groups, key=lambda group: (("exact", "precision", "near").index(group.kind), min(group.members)))
+
+
+def _among(embeddings: dict[int, Embedding]) -> Iterator[Duplicates]:
+    copies = _grouped(embeddings, [embedding.digest for embedding in embeddings.values()])
+    yield from (Duplicates("exact", tuple(group)) for group in copies)
+    if len(firsts := [group[0] for group in copies]) == 1:
+        return
+    values = {index: _values(embeddings[index]) for index in firsts}
+    for near in _several(firsts, _chains(_made_unit(np.stack(list(values.values()))), NEAR)):
+        roundings = _roundings({index: values[index] for index in near})
+        yield from (Duplicates("precision", tuple(group)) for group in roundings)
+        yield Duplicates("near", tuple(sorted(group[0] for group in roundings)))
 
 
 def _grouped(items: Iterable[int], keys: Iterable[Hashable]) -> list[list[int]]:
@@ -59,85 +75,83 @@ def _grouped(items: Iterable[int], keys: Iterable[Hashable]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _joined(items: Sequence[int], pairs: Iterable[Pair]) -> list[list[int]]:
-    """The groups that chains of pairs make. A pair gives places in `items`."""
-    labels = torch.arange(len(items)).numpy()
-    for one, others in pairs:
-        for label in set(labels[others].tolist()) - {labels[one]}:
-            labels[labels == label] = labels[one]
-    return _grouped(items, labels.tolist())
+def _several(items: Iterable[int], keys: Iterable[Hashable]) -> list[list[int]]:
+    return [group for group in _grouped(items, keys) if len(group) > 1]
 
 
-def _values(embedding: Embedding) -> torch.Tensor:
-    parts = [part.float().flatten() for part in embedding.vectors]
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+def _values(embedding: Embedding) -> Floats:
+    parts = [part.float().numpy().ravel() for part in embedding.vectors]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def _directions(embeddings: Sequence[Embedding]) -> torch.Tensor:
-    """A row of length 1 for each embedding. It is scaled first, so that no square overflows."""
-    values = torch.stack([_values(embedding) for embedding in embeddings])
-    values /= torch.tensor([max(embedding.magnitudes) or 1.0 for embedding in embeddings])[:, None]
-    return normalize(values, out=values)
+def _made_unit(rows: Floats) -> Floats:
+    """Scale each row to length 1, in place. One with no direction, such as a row of zeros, becomes NaN."""
+    with np.errstate(all="ignore"):
+        rows /= np.maximum(rows.max(1), -rows.min(1))[:, None]  # Now no square overflows or vanishes.
+        rows /= np.sqrt(np.vecdot(rows, rows))[:, None]
+    return rows
 
 
-def _sketches(embeddings: Sequence[Embedding]) -> torch.Tensor:
-    """Short rows with nearly the same cosines: the values get random signs, and are summed in random buckets."""
-    length, chance = len(_values(embeddings[0])), torch.Generator().manual_seed(0)
-    order, signs = torch.randperm(length, generator=chance), torch.randint(2, [length], generator=chance) * 2.0 - 1
-    blocks = []
-    for start in range(0, len(embeddings), _BLOCK):
-        mixed = _directions(embeddings[start : start + _BLOCK]).index_select(1, order).mul_(signs)
-        blocks.append(pad(mixed, (0, -length % _SKETCH)).view(len(mixed), -1, _SKETCH).sum(1))
-    return normalize(torch.cat(blocks))
+def _sketches(embeddings: Sequence[Embedding]) -> Floats:
+    """Short rows of length 1 with nearly the same cosines: the values get random signs, and are summed in buckets."""
+    length = len(_values(embeddings[0]))
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), length)
+    signed = np.zeros(length + -length % _SKETCH, np.float32)
+    sketches = np.empty((len(embeddings), _SKETCH), np.float32)
+    with np.errstate(all="ignore"):
+        for embedding, sketch in zip(embeddings, sketches, strict=True):
+            np.multiply(_values(embedding), signs, out=signed[:length])
+            signed.reshape(-1, _SKETCH).sum(0, out=sketch)
+    sketches[np.isnan(_made_unit(sketches)).any(1)] = _SKETCH**-0.5  # These may still be exact copies of each other.
+    return sketches
 
 
-def _near_pairs(embeddings: Sequence[Embedding]) -> Iterator[Pair]:
-    """Sketches rule out nearly all pairs, and the whole vectors decide on the rest."""
-    sketches = _sketches(embeddings)
-    for start in range(0, len(embeddings), _BLOCK):
-        likely = (sketches[start : start + _BLOCK] @ sketches[start:].T > NEAR - _SKETCH_MARGIN).triu_(1)
-        rows, columns = (likely.any(axis).nonzero()[:, 0] + start for axis in (1, 0))
-        if len(rows):
-            ones = _directions([embeddings[row] for row in rows.tolist()])
-            blocks = (_directions([embeddings[index] for index in part.tolist()]) for part in columns.split(_BLOCK))
-            is_near = torch.cat([ones @ others.T >= NEAR for others in blocks], 1)
-            yield from ((row, columns[found].tolist()) for row, found in zip(rows.tolist(), is_near, strict=True))
+def _chains(rows: Floats, cosine: float) -> list[int]:
+    """A label for each row of length 1. Rows share it if a chain of pairs with at least that cosine joins them."""
+    labels = np.arange(len(rows))
+    for start in range(0, len(rows), _BLOCK):
+        later = labels[start:]
+        if (later == later[0]).all():
+            break
+        is_close = rows[start : start + _BLOCK] @ rows[start:].T >= cosine
+        for row in np.flatnonzero(np.count_nonzero(is_close, axis=1) > 1):  # Each row is close to itself.
+            for label in set(later[is_close[row] & (later != later[row])].tolist()):
+                labels[labels == label] = later[row]
+    return list(labels.tolist())
 
 
-def _split_by_rounding(values: dict[int, torch.Tensor]) -> list[Duplicates]:
-    """Find the rounded copies in a near group. What is left of the group has the most precise of each."""
-    precisions = {index: _precision(row) for index, row in values.items()}
-    finest_first = sorted(values, key=lambda index: -precisions[index])
-    rows, levels = [values[index] for index in finest_first], [precisions[index] for index in finest_first]
-    groups = _joined(finest_first, _rounded_pairs(rows, levels))
-    near = Duplicates("near", tuple(sorted(group[0] for group in groups)))
-    return [near, *(Duplicates("precision", tuple(group)) for group in groups)]
-
-
-def _precision(values: torch.Tensor) -> int:
-    """The place of the coarsest type that holds the values. A file's own type may be wider than its numbers."""
-    return next(
-        level
-        for level, dtype in enumerate(_COARSEST_FIRST)
-        if all(part.to(dtype).float().equal(part) for part in (values[:_HEAD], values))
-    )
-
-
-def _rounded_pairs(rows: Sequence[torch.Tensor], levels: Sequence[int]) -> Iterator[Pair]:
-    """Each row with the first finer one that it could be rounded from. The finest rows come first."""
-    heads = torch.stack([row[:_HEAD] for row in rows])
-    head_errors = torch.stack([_rounding_error(head, level) for head, level in zip(heads, levels, strict=True)])
-    for one, level in enumerate(levels):
-        finer = levels.index(level)
-        likely = ((heads[:finer] - heads[one]).abs() <= head_errors[:finer] + head_errors[one]).all(1)
-        for other in likely.nonzero()[:, 0].tolist():
-            allowed = _rounding_error(rows[one], level) + _rounding_error(rows[other], levels[other])
-            if ((rows[one] - rows[other]).abs() <= allowed).all():
-                yield one, [other]
+def _roundings(values: dict[int, Floats]) -> list[list[int]]:
+    """Group each embedding with the first finer one that it could be rounded from. The finest comes first."""
+    indices, rows = list(values), list(values.values())
+    heads = np.stack([row[:_HEAD] for row in rows])
+    levels = _precisions(rows, heads)
+    errors = np.stack([_rounding_error(head, level) for head, level in zip(heads, levels, strict=True)])
+    labels, order = list(indices), np.argsort(-levels, kind="stable")
+    for one in order[levels[order] < levels.max()]:
+        is_likely = (abs(heads - heads[one]) <= errors + errors[one]).all(1) & (levels > levels[one])
+        for other in np.flatnonzero(is_likely):
+            allowed = _rounding_error(rows[one], levels[one]) + _rounding_error(rows[other], levels[other])
+            if (abs(rows[one] - rows[other]) <= allowed).all():
+                labels[one] = labels[other]
                 break
+    return _grouped([indices[place] for place in order], [labels[place] for place in order])
 
 
-def _rounding_error(values: torch.Tensor, level: int) -> torch.Tensor:
+def _precisions(rows: Sequence[Floats], heads: Floats) -> NDArray[np.int64]:
+    """For each row, the place of the coarsest type that holds it. A file's own type may be wider than its numbers."""
+    levels = np.full(len(rows), len(_COARSEST_FIRST) - 1)
+    for level, dtype in reversed(list(enumerate(_COARSEST_FIRST[:-1]))):
+        for place in np.flatnonzero((_rounded(heads, dtype) == heads).all(1)):
+            if np.array_equal(_rounded(rows[place], dtype), rows[place]):
+                levels[place] = level
+    return levels
+
+
+def _rounded(values: Floats, dtype: torch.dtype) -> Floats:
+    return torch.from_numpy(values).to(dtype).float().numpy()
+
+
+def _rounding_error(values: Floats, level: int) -> Floats:
     """The most by which rounding to that type can have moved each value."""
     limits = torch.finfo(_COARSEST_FIRST[level])
-    return values.abs().clamp(min=limits.smallest_normal) * (limits.eps / 2)
+    return np.maximum(abs(values), limits.smallest_normal) * (limits.eps / 2)

@@ -96,11 +96,13 @@ def test_broken_files_and_those_for_other_models_are_listed_with_no_path_of_this
     write(tmp_path / "in/xl.png", picture_bytes("red"))
     write(tmp_path / "in/nan.pt", a1111(A * torch.nan))
     write(tmp_path / "in/huge.pt", a1111(A.double() * 1e200))
+    write(tmp_path / "in/bare.pt", A)
     named = write(tmp_path / "bad.pt", REFUSED["lfs"][0])
     assert "1 file for another model" in run("gallery", tmp_path / "in", named, *QUICK).out
     reasons = {problem["name"]: problem["reason"] for problem in contents()["problems"]}
     assert "768 + 1280" in reasons["in/xl.pt"] and "It fits SDXL" in reasons["in/xl.pt"]
     assert "Git LFS" in reasons["bad.pt"] and "NaN" in reasons["in/nan.pt"] and "float32" in reasons["in/huge.pt"]
+    assert "ti-loader convert" in reasons["in/bare.pt"]
     assert [len(pictures(cards()[name])) for name in ("good", "xl", "huge")] == [4, 1, 0]
     assert str(tmp_path) not in Path("out/index.html").read_text()
 
@@ -131,10 +133,10 @@ def test_other_families_draw_on_both_sides(family, run, tmp_path):
     stock(family).save_pretrained("model")
     for name in ("good", "bad"):
         write(tmp_path / "in" / f"{name}.pt", {"clip_l": A} | ({} if family == "flux" else {"clip_g": vectors(2, 48)}))
-    run("gallery", "in", *QUICK, "--model", "model", "--size", 32, "--prompt", "a cat", "--negative", "bad")
+    run("gallery", "in", *QUICK, "--model", "model", "--size", "32x64", "--prompt", "a cat", "--negative", "bad")
     for card in cards().values():
         used, plain = pictures(card)
-        assert used.size == (32, 32) and distance(used, plain) > 0
+        assert used.size == (32, 64) and distance(used, plain) > 0
 
 
 def test_only_what_changed_is_drawn_again(run, tmp_path):
@@ -233,7 +235,6 @@ def test_a_registry_shows_versions_aliases_and_damage(run, tmp_path):
         ([HOOP, "--output", "s3://bucket/page"], "not a path on this machine"),
         ([HOOP, *QUICK, "--negative", "bad*"], "matches no trigger"),
         ([HOOP, *QUICK, "--negative", "--guidance", 1], "ignores the negative prompt"),
-        ([HOOP, *QUICK, "--size", 30], "multiples of 8"),
         ([HOOP, *QUICK, "--syntax", "a1111", "--prompt", "[a|b] {}"], "[a|b]"),
         ([HOOP, *QUICK, "--prompt", "a ({}:1.2)"], "syntax"),
     ],

@@ -1,11 +1,14 @@
 """`gallery`."""
 
 from collections import Counter
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ti_loader.cli import _options, _output
+from ti_loader.cli._advice import for_commands
+from ti_loader.cli.generate import _size
 from ti_loader.errors import BadValueError
 
 if TYPE_CHECKING:
@@ -41,7 +44,7 @@ def register(commands: _options.Commands) -> None:
     parser.add_argument("--seed", type=_seed, action="append", help="may be given many times (default: 0)")
     parser.add_argument("--steps", type=_options.count, help=f"denoising steps (default: {_STEPS})")
     parser.add_argument("--guidance", type=float, help="guidance scale (default: the pipeline's)")
-    parser.add_argument("--size", type=_options.count, help="the side of each picture (default: the model's)")
+    parser.add_argument("--size", type=_size, help="WIDTHxHEIGHT, or a square's side (default: the model's)")
     _options.add_syntax(parser)
     parser.add_argument("--title", help="the page's heading (default: the source's name)")
     parser.add_argument("--prune", action="store_true", help="remove pictures of earlier runs that are not shown now")
@@ -81,7 +84,7 @@ def gallery(arguments: Any) -> None:
     found = [_counted(len(exhibits), "embedding"), f"{_counted(len(result.duplicates), 'group')} of duplicates"]
     kinds = Counter(problem.kind for problem in result.problems)
     found += [f"{_counted(count, 'file')} {kind}" for kind, count in kinds.most_common()]
-    print(_output.printable(f"Wrote {page}: {', '.join(found)}."))
+    _output.say(f"Wrote {page}: {', '.join(found)}.")
 
 
 def _counted(count: int, noun: str) -> str:
@@ -98,7 +101,7 @@ def _collect(arguments: Any) -> tuple[list["Exhibit"], list["Problem"]]:
         if not versions and not damaged:
             raise BadValueError(f"The registry at {registry.location} is empty. Give a SOURCE, or another --registry.")
         exhibits, problems = exhibits + versions, problems + damaged
-    return exhibits, problems
+    return exhibits, [replace(problem, reason=for_commands(problem.reason)) for problem in problems]
 
 
 def _negatives(exhibits: list["Exhibit"], patterns: list[str]) -> set[int]:
@@ -124,9 +127,8 @@ def _painter(arguments: Any) -> "Painter":
     from ti_loader.cli._models import open_model
     from ti_loader.gallery.drawing import Brief, Painter
 
-    if arguments.size and arguments.size % 8:
-        raise BadValueError(f"--size is {arguments.size}, and a model draws multiples of 8. Give one like 512.")
-    given = {"guidance_scale": arguments.guidance, "width": arguments.size, "height": arguments.size}
+    width, height = arguments.size or (None, None)
+    given = {"guidance_scale": arguments.guidance, "width": width, "height": height}
     options = {name: value for name, value in given.items() if value is not None}
     options["num_inference_steps"] = arguments.steps or _STEPS
     on_gpu = torch.cuda.is_available()
@@ -136,7 +138,7 @@ def _painter(arguments: Any) -> "Painter":
 
 
 def _draw(result: "Gallery", painter: "Painter", page: Path) -> None:
-    print(_output.printable(f"{page} can be opened now. Reload it to see more pictures."), flush=True)
+    _output.say(f"{page} can be opened now. Reload it to see more pictures.")
     try:
         print(f"Drew {_counted(result.draw(painter), 'new picture')}.")
     except KeyboardInterrupt:

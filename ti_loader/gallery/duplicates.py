@@ -141,7 +141,7 @@ def _precisions(rows: Sequence[Floats], heads: Floats) -> NDArray[np.int64]:
     """For each row, the place of the coarsest type that holds it. A file's own type may be wider than its numbers."""
     levels = np.full(len(rows), len(_COARSEST_FIRST) - 1)
     for level, dtype in reversed(list(enumerate(_COARSEST_FIRST[:-1]))):
-        for place in np.flatnonzero((_rounded(heads, dtype) == heads).all(1)):
+        for place in np.flatnonzero((_rounded(heads, dtype) == heads).all(1)).tolist():
             if np.array_equal(_rounded(rows[place], dtype), rows[place]):
                 levels[place] = level
     return levels
@@ -154,4 +154,4 @@ def _rounded(values: Floats, dtype: torch.dtype) -> Floats:
 def _rounding_error(values: Floats, level: int) -> Floats:
     """The most by which rounding to that type can have moved each value."""
     limits = torch.finfo(_COARSEST_FIRST[level])
-    return np.maximum(abs(values), limits.smallest_normal) * (limits.eps / 2)
+    return abs(values).clip(limits.smallest_normal) * np.float32(limits.eps / 2)

@@ -154,4 +154,4 @@ def _rounded(values: Floats, dtype: torch.dtype) -> Floats:
 def _rounding_error(values: Floats, level: int) -> Floats:
     """The most by which rounding to that type can have moved each value."""
     limits = torch.finfo(_COARSEST_FIRST[level])
-    return abs(values).clip(limits.smallest_normal) * np.float32(limits.eps / 2)
+    return np.asarray(np.maximum(abs(values), limits.smallest_normal) * (limits.eps / 2), np.float32)

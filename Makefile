@@ -58,4 +58,4 @@ fuzz: $(READY)
 
 constraints:
 	{ echo '# The development environment. `make constraints` writes this file from .venv.'; \
-	  $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' | grep -vi '^atheris='; } > constraints.txt
+	  $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' | grep -vi '^atheris=' | sed -E 's/^onnxruntime(==.*)/&\nonnxruntime-gpu\1/'; } > constraints.txt

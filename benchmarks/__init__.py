@@ -6,10 +6,12 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from tests.support.environment import isolate
+from tests.support.environment import SHARED, isolate
 
 isolate()
 SCRATCH = Path(tempfile.mkdtemp())
 atexit.register(shutil.rmtree, SCRATCH, ignore_errors=True)
 os.environ.update(XDG_CACHE_HOME=str(SCRATCH / "cache"), XDG_DATA_HOME=str(SCRATCH / "data"), TQDM_DISABLE="1")
 os.environ.update(TRANSFORMERS_VERBOSITY="error", DIFFUSERS_VERBOSITY="error")
+if not (SHARED / "clip").is_dir():
+    print("CLIP's merges are not beside this clone, so the vocabulary is a made-up one of the same size.")

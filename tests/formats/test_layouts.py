@@ -64,13 +64,13 @@ def test_a_compressed_chunk_of_75_vectors(tmp_path):
     assert_same(by_trigger(path), {"large": [large]})
 
 
-def test_case_51_each_concept_of_a_file_fires(pipe, tmp_path):
+def test_each_concept_of_a_file_fires(pipe, tmp_path):
     files = [write(tmp_path / name, READABLE[name][0]) for name in ("nested.bin", "embeds.safetensors")]
     pipe.load_textual_inversion_embeddings(files)
     assert_reads(pipe, "<v2> <s1> <v1>", B, A[:1], A)
 
 
-def test_case_52_a_name_for_each_row(pipe, tmp_path):
+def test_a_name_for_each_row(pipe, tmp_path):
     pipe.load_textual_inversion_embeddings({"<s0><s1>": write(tmp_path / "rows.safetensors", {"clip_l": B})})
     assert_reads(pipe, "<s1> cat <s0>", B[1:], "cat", B[:1])
 

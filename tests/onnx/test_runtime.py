@@ -61,7 +61,7 @@ def test_every_family_encodes_as_on_pytorch(family):
         assert_same(found, encode(plain, prompt, negative, **options), CLOSE)
 
 
-def test_case_78_embeddings_come_and_go_with_no_new_session(pipe, sessions, tmp_path):
+def test_embeddings_come_and_go_with_no_new_session(pipe, sessions, tmp_path):
     (registry := Registry(tmp_path / "registry")).publish(vectors(4, seed=3), "stored")
     pipe.add_textual_inversion_embedding("<a>", vectors(2, seed=9))
     on_onnx(pipe).use_textual_inversion_registry(registry)

@@ -19,7 +19,7 @@ def t5_reads(family, text):
 
 
 @pytest.mark.parametrize("family", models.FAMILIES)
-def test_cases_21_24_30_and_31_one_call_loads_every_encoder_and_pools_at_the_end(family):
+def test_one_call_loads_every_encoder_and_pools_at_the_end(family):
     pipe, value = attach(pipeline(family)), vectors_for(family, 2)
     pipe.load_textual_inversion_embeddings({"<c>": value})
     for rest in ("a red car", "a blue whale at night"):
@@ -37,7 +37,7 @@ def test_pooling_with_a_corrected_end_token(afterwards):
     assert_reads(pipe, "<c> a red car", pair(2), "a red car", family="sdxl")
 
 
-def test_cases_25_and_30_an_sdxl_file_fits_sdxl_and_its_refiner(xl, tmp_path):
+def test_an_sdxl_file_fits_sdxl_and_its_refiner(xl, tmp_path):
     first, second = pair(2)
     path = write(tmp_path / "both.safetensors", {"clip_g": second, "clip_l": first})
     refiner = attach(pipeline("refiner"))
@@ -47,7 +47,7 @@ def test_cases_25_and_30_an_sdxl_file_fits_sdxl_and_its_refiner(xl, tmp_path):
     assert_reads(refiner, "both", second, family="refiner")
 
 
-def test_case_27_a_file_for_another_model_changes_no_encoder(pipe, xl):
+def test_a_file_for_another_model_changes_no_encoder(pipe, xl):
     with refused(xl, r"width 32 \+ 40, but this pipeline needs 32 \+ 48"):
         xl.add_textual_inversion_embedding("<c>", (vectors(2), vectors(2, 40)))
     with refused(xl, r"width 32, but this pipeline needs 32 \+ 48"):
@@ -56,14 +56,14 @@ def test_case_27_a_file_for_another_model_changes_no_encoder(pipe, xl):
         pipe.add_textual_inversion_embedding("<c>", pair(2))
 
 
-def test_cases_28_and_39_a_trigger_with_the_padding_token_comes_and_goes_in_both(xl):
+def test_a_trigger_with_the_padding_token_comes_and_goes_in_both(xl):
     xl.add_textual_inversion_embedding("wow!x", pair(2))
     assert_reads(xl, "wow!x", pair(2), family="sdxl")
     xl.unload_textual_inversion_embeddings()
     assert_reads(xl, "wow!x", "wow!x", family="sdxl")
 
 
-def test_case_29_a_tokenizer_that_pads_with_an_exclamation_mark():
+def test_a_tokenizer_that_pads_with_an_exclamation_mark():
     pipe = attach(pipeline("sd2"))
     pipe.add_textual_inversion_embedding("<a>", vectors(2))
     assert_reads(pipe, "<a> hi!", vectors(2), "hi!", family="sd2")

@@ -56,7 +56,7 @@ def test_the_callers_tensor_is_copied(pipe):
 
 
 @pytest.mark.parametrize("tokens", ["<a>", ["<A>"], None])
-def test_cases_35_to_37_unload_and_load_again(pipe, tokens):
+def test_unload_and_load_again(pipe, tokens):
     pipe.load_textual_inversion_embeddings({"<a>": vectors(3)})
     pipe.unload_textual_inversion_embeddings(tokens)
     assert not pipe.textual_inversions
@@ -66,7 +66,7 @@ def test_cases_35_to_37_unload_and_load_again(pipe, tokens):
 
 
 @pytest.mark.parametrize("rows", [1, 3, 9])
-def test_case_38_replace(pipe, rows):
+def test_a_replaced_trigger_gives_its_new_vectors(pipe, rows):
     pipe.load_textual_inversion_embeddings({"<a>": vectors(3)})
     pipe.load_textual_inversion_embeddings({"<a>": vectors(rows, seed=1)}, allow_replacement=True)
     assert_reads(pipe, "<a>", vectors(rows, seed=1))
@@ -74,13 +74,13 @@ def test_case_38_replace(pipe, rows):
     assert_reads(pipe, "<a>", vectors(2, seed=2))
 
 
-def test_case_40_decoding_survives_an_unload(pipe):
+def test_decoding_survives_an_unload(pipe):
     pipe.add_textual_inversion_embedding("<a>", vectors(3))
     pipe.unload_textual_inversion_embeddings()
     assert pipe.tokenizer.decode(pipe.tokenizer("a red car").input_ids, skip_special_tokens=True) == "a red car"
 
 
-def test_case_43_an_empty_list_unloads_nothing(pipe):
+def test_an_empty_list_unloads_nothing(pipe):
     pipe.add_textual_inversion_embedding("<a>", vectors(1))
     pipe.unload_textual_inversion_embeddings([])
     with refused(pipe, "'<b>' is not loaded"):
@@ -88,7 +88,7 @@ def test_case_43_an_empty_list_unloads_nothing(pipe):
     assert_reads(pipe, "<a>", vectors(1))
 
 
-def test_case_44_a_checkpoints_own_tokens_stay():
+def test_a_checkpoints_own_tokens_stay():
     pipe = pipeline()
     pipe.load_textual_inversion({"<own>": vectors(2)})
     attach(pipe).add_textual_inversion_embedding("<a>", vectors(3, seed=1))
@@ -110,7 +110,7 @@ def test_the_ids_of_an_unloaded_embedding_are_refused(pipe):
 
 
 @pytest.mark.parametrize("trainable", [False, True])
-def test_case_46_the_table_keeps_its_dtype_and_freezing(pipe, trainable):
+def test_the_table_keeps_its_dtype_and_freezing(pipe, trainable):
     pipe.text_encoder.requires_grad_(trainable).to(torch.bfloat16)
     base = table(pipe).clone()
     pipe.add_textual_inversion_embedding("<a>", vectors(3))
@@ -119,7 +119,7 @@ def test_case_46_the_table_keeps_its_dtype_and_freezing(pipe, trainable):
     assert table(pipe)[: len(base)].equal(base)
 
 
-def test_cases_47_and_48_files_with_one_key_are_named_by_their_stems(pipe, tmp_path):
+def test_files_with_one_key_are_named_by_their_stems(pipe, tmp_path):
     paths = [write(tmp_path / f"emb{i}.safetensors", {"emb_params": vectors(2, seed=i)}) for i in range(4)]
     pipe.load_textual_inversion_embeddings(paths[0])
     pipe.load_textual_inversion_embeddings(paths[1])
@@ -127,7 +127,7 @@ def test_cases_47_and_48_files_with_one_key_are_named_by_their_stems(pipe, tmp_p
     assert_reads(pipe, "emb0 emb1 emb2 emb3", *(vectors(2, seed=i) for i in range(4)))
 
 
-def test_case_49_the_stem_is_the_trigger_and_the_stored_name_fires_while_unclaimed(pipe, tmp_path):
+def test_the_stem_is_the_trigger_and_the_stored_name_fires_while_unclaimed(pipe, tmp_path):
     path = write(tmp_path / "Published.pt", a1111(vectors(2), "inner-120"))
     assert pipe.load_textual_inversion_embeddings(path, allow_replacement=True).loaded == ["Published"]
     assert_reads(pipe, "published inner-120", vectors(2), vectors(2))
@@ -143,7 +143,7 @@ def test_a_stored_name_that_is_a_word_or_is_shared_does_not_fire(pipe, tmp_path)
     assert_reads(pipe, "wer _temp", "wer _temp")
 
 
-def test_case_50_an_a1111_file_with_no_name(pipe, tmp_path):
+def test_an_a1111_file_with_no_name_takes_the_callers(pipe, tmp_path):
     path = write(tmp_path / "x.pt", {"string_to_param": {"*": vectors(2)}})
     pipe.load_textual_inversion_embeddings({"<mine>": path})
     assert_reads(pipe, "<mine> x", vectors(2), "x")
@@ -161,7 +161,7 @@ def test_case_50_an_a1111_file_with_no_name(pipe, tmp_path):
     ],
     ids=["55-width", "56-dimensions", "57-nan", "59-integers", "59-no-rows", "damaged"],
 )
-def test_case_54_one_bad_source_changes_nothing(pipe, tmp_path, contents, message):
+def test_one_bad_source_changes_nothing(pipe, tmp_path, contents, message):
     good = write(tmp_path / "good.pt", {"<a>": vectors(2)})
     with refused(pipe, message):
         pipe.load_textual_inversion_embeddings([good, write(tmp_path / "bad.pt", contents)])
@@ -169,7 +169,7 @@ def test_case_54_one_bad_source_changes_nothing(pipe, tmp_path, contents, messag
         pipe.load_textual_inversion_embeddings([good, tmp_path / "none.pt"])
 
 
-def test_case_58_overflow_is_refused_at_the_load_and_after_a_cast(pipe):
+def test_overflow_is_refused_at_the_load_and_after_a_cast(pipe):
     pipe.add_textual_inversion_embedding("<big>", torch.full((32,), 70_000.0))
     pipe.text_encoder.half()
     with refused(pipe, "70000, which overflows the encoder's torch.float16"):
@@ -193,13 +193,13 @@ def test_a_pipeline_with_no_tokenizer_is_refused():
         pipeline(cls=First, tokenizer=None).load_textual_inversion_embeddings({"<a>": vectors(1)})
 
 
-def test_case_72_random_state_is_untouched(pipe):
+def test_random_state_is_untouched(pipe):
     state = torch.get_rng_state()
     pipe.add_textual_inversion_embedding("<a>", vectors(3))
     assert torch.get_rng_state().equal(state)
 
 
-def test_case_73_a_padded_table_keeps_its_rows():
+def test_a_padded_table_keeps_its_rows():
     tokenizer = models.tokenizer()
     pipe = attach(pipeline(text_encoder=models.text_encoder(tokenizer, vocab_size=len(tokenizer) + 64)))
     before = table(pipe).clone()
@@ -208,7 +208,7 @@ def test_case_73_a_padded_table_keeps_its_rows():
     assert table(pipe)[pipe.tokenizer("<a>").input_ids[1]].equal(vectors(1)[0])
 
 
-def test_cases_81_and_82_swaps_reuse_rows_and_leave_memory_flat(pipe):
+def test_swaps_reuse_rows_and_leave_memory_flat(pipe):
     def rounds(count, value=vectors(8)):  # noqa: B008
         for number in range(count):
             pipe.add_textual_inversion_embedding(f"<a{count}-{number}>", value)
@@ -264,7 +264,7 @@ except TILoaderError as error:
     assert "ti-loader[onnx]" in subprocess.check_output([sys.executable, "-c", code], text=True)
 
 
-def test_case_83_tokenising_does_the_same_work_however_much_is_loaded(pipe):
+def test_tokenising_does_the_same_work_however_much_is_loaded(pipe):
     def calls():
         profile = cProfile.Profile()
         for _ in range(2):  # The first call fills caches.

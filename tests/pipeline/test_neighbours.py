@@ -57,7 +57,7 @@ def test_offload(pipe, offload, load_first, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("method", ["enable_model_cpu_offload", "enable_sequential_cpu_offload"])
-def test_case_65_offload_to_a_gpu(pipe, method):
+def test_a_trigger_fires_under_offload_to_a_gpu(pipe, method):
     getattr(pipe, method)()
     pipe.add_textual_inversion_embedding("<a>", vectors(2))
     assert pipe._execution_device.type == "cuda"
@@ -87,7 +87,7 @@ def test_lora(pipe, targets, load_first):
     assert_same(encode(pipe, "a <a>"), encode(plain, "a <a>"))
 
 
-def test_case_71_a_swap_does_not_recompile(pipe):
+def test_a_swap_does_not_recompile(pipe):
     graphs = []
     pipe.add_textual_inversion_embedding("<a>", vectors(1))
     pipe.text_encoder = torch.compile(pipe.text_encoder, backend=lambda g, _: graphs.append(g) or g, fullgraph=True)
@@ -98,7 +98,7 @@ def test_case_71_a_swap_does_not_recompile(pipe):
 
 
 @pytest.mark.parametrize("maker", [diffusers.StableDiffusionImg2ImgPipeline, diffusers.AutoPipelineForImage2Image])
-def test_case_61_a_sibling_shares_the_embeddings(pipe, maker):
+def test_a_sibling_shares_the_embeddings(pipe, maker):
     pipe.add_textual_inversion_embedding("<a>", vectors(3))
     sibling = maker.from_pipe(pipe)
     assert_reads(sibling, "<a>", vectors(3))
@@ -106,7 +106,7 @@ def test_case_61_a_sibling_shares_the_embeddings(pipe, maker):
     assert_reads(pipe, "<a> <b>", vectors(3), vectors(2))
 
 
-def test_case_62_one_encoder_with_two_tokenizers(pipe):
+def test_two_tokenizers_on_one_encoder_keep_their_own_triggers(pipe):
     other = attach(pipeline(text_encoder=pipe.text_encoder))
     pipe.add_textual_inversion_embedding("<a>", vectors(3))
     other.add_textual_inversion_embedding("<b>", vectors(2, seed=1))
@@ -114,7 +114,7 @@ def test_case_62_one_encoder_with_two_tokenizers(pipe):
     assert_reads(other, "<a> <b>", "<a>", vectors(2, seed=1))
 
 
-def test_case_63_embeddings_follow_to_a_new_encoder(pipe):
+def test_embeddings_follow_to_a_new_encoder(pipe):
     pipe.add_textual_inversion_embedding("<a>", vectors(3))
     pipe.text_encoder = pipeline(seed=1).text_encoder
     assert_same(encode(pipe, "<a>"), expected(vectors(3), pipe=pipeline(seed=1)))
@@ -143,7 +143,7 @@ def test_a_copy_of_a_pipeline_is_independent(pipe, clone):
 
 
 @pytest.mark.parametrize("manager", [False, True])
-def test_cases_41_and_75_compel(pipe, manager):
+def test_compel(pipe, manager):
     from compel import Compel, DiffusersTextualInversionManager
 
     options = {"textual_inversion_manager": DiffusersTextualInversionManager(pipe)} if manager else {}
@@ -155,7 +155,7 @@ def test_cases_41_and_75_compel(pipe, manager):
     assert_same(ours("a red car"), theirs("a red car"))
 
 
-def test_case_76_compel_on_sdxl_with_different_ids():
+def test_compel_on_sdxl_with_different_ids():
     from compel import CompelForSDXL
 
     pipe = pipeline("sdxl")

@@ -22,7 +22,7 @@ def reopened(pipe, folder, cls=diffusers.DiffusionPipeline):
 
 
 @pytest.mark.parametrize("family", ["sd", "sdxl"])
-def test_case_60_stock_diffusers_fires_what_was_saved_and_attach_takes_it_back(family, tmp_path):
+def test_stock_diffusers_fires_what_was_saved_and_attach_takes_it_back(family, tmp_path):
     pipe, toy, other = attach(pipeline(family)), vectors_for(family, 3), vectors_for(family, 2, seed=1)
     pipe.load_textual_inversion_embeddings({"<gone>": other, "<Toy>": toy})
     pipe.unload_textual_inversion_embeddings("<gone>")
@@ -49,7 +49,7 @@ def test_the_mixin_class_saves_stock_names_and_reads_them_back(tmp_path):
     assert type(diffusers.AutoPipelineForText2Image.from_pretrained(tmp_path)) is diffusers.StableDiffusionXLPipeline
 
 
-def test_case_42_scoped_and_unloaded_rows_are_not_saved(pipe, tmp_path):
+def test_scoped_and_unloaded_rows_are_not_saved(pipe, tmp_path):
     pipe.add_textual_inversion_embedding("<a>", vectors(3))
     pipe.unload_textual_inversion_embeddings()
     with pipe.textual_inversion_scope({"<b>": vectors(2)}):

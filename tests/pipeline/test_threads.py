@@ -22,13 +22,13 @@ def together(work, count):
         return list(pool.map(work, range(count)))
 
 
-def test_case_79_threads_load_at_once(pipe):
+def test_threads_load_at_once(pipe):
     together(lambda i: [pipe.add_textual_inversion_embedding(f"<{i}-{j}>", vectors(60, seed=i)) for j in range(9)], 8)
     for i in range(8):
         assert_reads(pipe, f"<{i}-8>", vectors(60, seed=i))
 
 
-def test_case_80_padding_is_not_shared(pipe):
+def test_padding_is_not_shared(pipe):
     def lengths(i):
         options = {"padding": "max_length", "truncation": True} if i % 2 else {}
         return {len(pipe.tokenizer("a cat", **options).input_ids) for _ in range(500)}

@@ -45,7 +45,7 @@ def test_case(pipe, sizes, prompt, pieces):
     assert_reads(pipe, prompt, *(loaded[piece[1:]] if piece[0] == "@" else piece for piece in pieces))
 
 
-def test_case_3_triggers_that_read_the_same_clash(pipe):
+def test_triggers_that_read_the_same_clash(pipe):
     pipe.load_textual_inversion_embeddings({"<Foo>": vectors(1)})
     with refused(pipe, "'<foo>' clashes with '<Foo>'.*allow_replacement"):
         pipe.load_textual_inversion_embeddings({"<foo>": vectors(1, seed=1)})
@@ -54,7 +54,7 @@ def test_case_3_triggers_that_read_the_same_clash(pipe):
 
 
 @pytest.mark.parametrize("word", ["art", "Style", "*"])
-def test_case_6_a_word_is_shadowed_only_on_request_and_comes_back(pipe, word):
+def test_a_word_is_shadowed_only_on_request_and_comes_back(pipe, word):
     with refused(pipe, "already in CLIP's vocabulary. Load it as"):
         pipe.load_textual_inversion_embeddings({word: vectors(2)})
     pipe.load_textual_inversion_embeddings({word: vectors(2)}, allow_replacement=True)
@@ -62,14 +62,14 @@ def test_case_6_a_word_is_shadowed_only_on_request_and_comes_back(pipe, word):
     assert_reads(pipe, f"a {word}", f"a {word}")
 
 
-def test_case_13_an_expansion_is_not_expanded_again(pipe):
+def test_an_expansion_is_not_expanded_again(pipe):
     pipe.add_textual_inversion_embedding("<c>", vectors(3))
     assert_reads(pipe, pipe.tokenizer.replace_placeholder_tokens_in_text("a <c>"), "a", vectors(3))
     assert_reads(pipe, pipe.maybe_convert_prompt("a <c>", pipe.tokenizer), "a", vectors(3))
 
 
 @pytest.mark.parametrize("name", ["", " ", "\n"])
-def test_case_19_an_empty_trigger_is_refused(pipe, name):
+def test_an_empty_trigger_is_refused(pipe, name):
     with refused(pipe, "is empty"):
         pipe.load_textual_inversion_embeddings({name: vectors(1)})
 

@@ -24,7 +24,7 @@ DOWNLOADS = {
 }
 
 
-def test_case_53_a_folder_of_downloads_loads_with_no_warning(pipe, tmp_path):
+def test_a_folder_of_downloads_loads_with_no_warning(pipe, tmp_path):
     for name, contents in DOWNLOADS.items():
         write(tmp_path / name, contents)
     (tmp_path / "deep" / "loop").symlink_to(tmp_path)

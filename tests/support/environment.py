@@ -7,7 +7,8 @@ import pytest
 
 SHARED = Path(__file__).resolve().parents[3] / "shared"
 needs_shared = pytest.mark.skipif(
-    not (SHARED / "embeddings").is_dir(), reason="the public sample files are not beside this clone"
+    not (SHARED / "embeddings").is_dir() and not os.environ.get("TI_LOADER_REQUIRE_SAMPLES"),
+    reason="the public sample files are not beside this clone",
 )
 
 

@@ -27,7 +27,7 @@ def examples(page):
 
 
 def lora_files(folder):
-    """Write what the examples with LoRAs load. Returns the tiny models that stand in for SDXL and Flux."""
+    """Write what the examples with LoRAs load. Returns the tiny models that stand in for the large ones."""
     weights = kohya_lora(DiffusionPipeline.from_pretrained(toy.MODEL), ["unet"])
     write(folder / "ink-lora.safetensors", weights | {"bundle_emb.<ink>.clip_l": vectors(2)})
     for family, denoiser, second in (
@@ -37,7 +37,9 @@ def lora_files(folder):
         stock(family).save_pretrained(folder / family)
         write(folder / f"ink-{family}" / "pytorch_lora_weights.safetensors", kohya_lora(stock(family), [denoiser]))
         write(folder / f"ink-{family}" / f"ink-{family}_emb.safetensors", {"clip_l": vectors(2)} | second)
+    stock("refiner").save_pretrained(folder / "refiner")
     return {
+        "stabilityai/stable-diffusion-xl-refiner-1.0": "refiner",
         "stabilityai/stable-diffusion-xl-base-1.0": "sdxl",
         "black-forest-labs/FLUX.1-dev": "flux",
         "steps=25": "steps=2",
@@ -54,7 +56,7 @@ def test_examples(page, s3, tmp_path, monkeypatch):
     (tmp_path / "pictures").mkdir()
     Image.new("RGB", (40, 32), "orange").save(tmp_path / "pictures" / "1.jpg")
     swaps = {MODEL: toy.MODEL.as_posix(), "s3://my-bucket": s3.uri, "steps=2000": "steps=2"}
-    swaps |= lora_files(tmp_path) if "load_lora_weights(" in "".join(examples(page)) else {}
+    swaps |= lora_files(tmp_path) if "stable-diffusion-xl" in "".join(examples(page)) else {}
     names = {}
     with ExitStack() as servers:
         for code in examples(page):
@@ -65,6 +67,8 @@ def test_examples(page, s3, tmp_path, monkeypatch):
             for old, new in swaps.items():
                 code = code.replace(old, new)
             exec(compile(code, page.name, "exec"), names)
+            if "refiner(" in code:
+                assert [use.trigger for use in names["refiner"].explain_prompt("<ink>").fired] == ["<ink>"]
             if "<s0><s1>" in code:
                 assert [use.vectors for use in names["pipe"].explain_prompt("<s0><s1>").fired] == [1, 1]
     assert isinstance(names["image"], Image.Image) if "image" in names else names["embedding"].shapes

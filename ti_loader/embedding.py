@@ -135,7 +135,7 @@ class Embedding:
             TILoaderError: The path has another extension, holds another file, or cannot be written.
 
         Example:
-            >>> pipe.textual_inversions["<cat-toy>"].save("cat-toy.safetensors")
+            >>> registry.get("cat-toy@prod").save("cat-toy.safetensors")
             PosixPath('cat-toy.safetensors')
         """
         from ti_loader.sources.saving import save

@@ -86,9 +86,12 @@ def test_convert_keeps_what_a1111_recorded_of_the_training(source, run, tmp_path
             assert {key: file.metadata()[key] for key in facts} == {key: str(value) for key, value in facts.items()}
 
 
-def test_convert_keeps_the_step_of_a_picture(run, tmp_path):
+def test_convert_keeps_the_name_and_the_step_of_a_picture(run, tmp_path):
     run("convert", write(tmp_path / "style.png", a1111_image(A, "style")), "style.safetensors")
-    assert json.loads(run("inspect", "style.safetensors", "--json").out)[0]["metadata"] == {"step": "1"}
+    assert json.loads(run("inspect", "style.safetensors", "--json").out)[0]["metadata"] == {
+        "name": "style",
+        "step": "1",
+    }
 
 
 def test_convert_keeps_subfolders_and_exits_1_after_skipping(run, tmp_path):

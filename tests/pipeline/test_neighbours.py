@@ -143,7 +143,7 @@ def test_a_copy_of_a_pipeline_is_independent(pipe, clone):
 
 
 @pytest.mark.parametrize("manager", [False, True])
-def test_compel(pipe, manager):
+def test_compel_reads_a_triggers_vectors(pipe, manager):
     from compel import Compel, DiffusersTextualInversionManager
 
     options = {"textual_inversion_manager": DiffusersTextualInversionManager(pipe)} if manager else {}

@@ -38,7 +38,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("sizes", "prompt", "pieces"), CASES.values(), ids=CASES)
-def test_case(pipe, sizes, prompt, pieces):
+def test_a_trigger_fires_where_clip_would_read_it(pipe, sizes, prompt, pieces):
     loaded = {name: vectors(rows, seed=seed) for seed, (name, rows) in enumerate(sizes.items())}
     for name, value in loaded.items():
         pipe.load_textual_inversion_embeddings({name: value}, allow_replacement=True)

@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+import ti_loader
 from ti_loader.cli import _output, demo, export, files, gallery, generate, merge, registry, train
 from ti_loader.errors import TILoaderError
 
@@ -15,9 +16,7 @@ class _Version(argparse.Action):
     """Argparse's own action needs the version beforehand, and finding it would slow every command."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from importlib.metadata import version
-
-        print(parser.prog, version("ti-loader"))
+        print(parser.prog, ti_loader.__version__)
         parser.exit()
 
 

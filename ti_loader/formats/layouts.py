@@ -81,7 +81,7 @@ _NOT_FOR_THE_TABLE = [
     ),
 ]
 _ANY_REFUSED = re.compile("|".join(pattern for pattern, _, _ in _NOT_FOR_THE_TABLE))
-_A1111_FACTS = ("step", "sd_checkpoint", "sd_checkpoint_name")
+_A1111_FACTS = ("name", "step", "sd_checkpoint", "sd_checkpoint_name")
 
 
 def is_reserved(key: str) -> bool:

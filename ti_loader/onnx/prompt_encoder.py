@@ -33,7 +33,7 @@ class OnnxPromptEncoder(TextualInversionLoaderMixin):
 
     Example:
         >>> encoder = OnnxPromptEncoder("encoder")
-        >>> encoder.load_textual_inversion_embeddings("cat-toy.pt")
+        >>> report = encoder.load_textual_inversion_embeddings("cat-toy.pt")
         >>> image = pipe(**encoder("a cat-toy on a beach", "blurry")).images[0]
     """
 
@@ -61,9 +61,24 @@ class OnnxPromptEncoder(TextualInversionLoaderMixin):
         clip_skip: int | None = None,
         syntax: str | None = None,
     ) -> dict[str, torch.Tensor]:
-        """What the pipeline's `encode_prompt` gives, as keyword arguments for `pipe(...)`.
+        """Encode prompts as the exported pipeline's `encode_prompt` would, but cut none.
 
-        `syntax` is one of those of `use_prompt_syntax`, for this call. By default it is the one that was chosen there.
+        Args:
+            prompt: A text, or a list of them.
+            negative_prompt: One for all the prompts, or one for each.
+            clip_skip: As in diffusers.
+            syntax: How to read weights in this call. By default, as `use_prompt_syntax` chose.
+
+        Returns:
+            Keyword arguments for `pipe(...)`, on this encoder's device.
+
+        Raises:
+            BadValueError: The syntax refuses a prompt, or an argument is past a limit.
+            NotFoundError: A reference is not in the registry.
+
+        Example:
+            >>> sorted(OnnxPromptEncoder("encoder")("a (red:1.3) circle", syntax="a1111"))
+            ['negative_prompt_embeds', 'prompt_embeds']
         """
         slots, conditioner = require_slots(self), self._conditioner
         sides, chosen = conditioner.sides(prompt, negative_prompt), None if syntax is None else syntax_named(syntax)

@@ -26,7 +26,7 @@ class TextualInversionLoaderMixin(stock.StockMethods):
     Example:
         >>> class Pipe(TextualInversionLoaderMixin, StableDiffusionPipeline): ...
         >>> pipe = Pipe.from_pretrained(model)
-        >>> pipe.load_textual_inversion_embeddings({"<toy>": "s3://bucket/cat-toy.pt"})
+        >>> report = pipe.load_textual_inversion_embeddings({"<toy>": "s3://bucket/cat-toy.pt"})
         >>> image = pipe("a <toy> on a beach").images[0]
     """
 
@@ -51,13 +51,35 @@ class TextualInversionLoaderMixin(stock.StockMethods):
 
         Returns:
             The triggers loaded, and the files of folders that were skipped, with the reasons.
+
+        Raises:
+            BadValueError: A named source is no embedding, does not fit this model, or has a trigger that is taken.
+            NotFoundError: A named source does not exist.
+            AccessError: Its store refused the credentials.
+            UnavailableError: Its store cannot be reached.
+
+        Example:
+            >>> report = pipe.load_textual_inversion_embeddings(["cat-toy.pt", "EasyNegative.safetensors"])
+            >>> list(pipe.textual_inversions)
+            ['cat-toy', 'EasyNegative']
         """
         slots = require_slots(self)
         reading = _read(slots, embedding_path_dict_or_list, boto3_session)
         return loading.load(slots, reading, replace=allow_replacement, shadow=allow_replacement)
 
     def add_textual_inversion_embedding(self, token: str, embedding: Vectors) -> None:
-        """Load `[D]` or `[N, D]` vectors, or a list or dict of them by encoder, in place of any under `token`."""
+        """Load vectors that you have in memory. They replace any that are loaded under the same trigger.
+
+        Args:
+            token: The trigger.
+            embedding: A `[D]` or `[N, D]` tensor, or a list or dict with one for each encoder.
+
+        Raises:
+            BadValueError: The vectors do not fit this model, or the trigger is a word of its vocabulary.
+
+        Example:
+            >>> pipe.add_textual_inversion_embedding("<blank>", torch.zeros(2, pipe.text_encoder.config.hidden_size))
+        """
         vectors = (
             dict(zip(embedding.encoders, embedding.vectors, strict=True))
             if isinstance(embedding, Embedding)
@@ -67,7 +89,18 @@ class TextualInversionLoaderMixin(stock.StockMethods):
         loading.load(require_slots(self), reading, replace=True, shadow=False, advice=loading.BY_TOKEN)
 
     def unload_textual_inversion_embeddings(self, tokens: str | Iterable[str] | None = None) -> None:
-        """Unload the given triggers, or all with `None`. An encode in flight finishes with the old vectors."""
+        """Unload embeddings, so that their triggers are text again. A call that is under way ends with the old vectors.
+
+        Args:
+            tokens: One trigger or several. By default, all.
+
+        Raises:
+            BadValueError: One of the triggers is not loaded. Then none is unloaded.
+
+        Example:
+            >>> report = pipe.load_textual_inversion_embeddings("cat-toy.pt")
+            >>> pipe.unload_textual_inversion_embeddings("cat-toy")
+        """
         loading.unload(require_slots(self), tokens)
 
     @property
@@ -94,6 +127,12 @@ class TextualInversionLoaderMixin(stock.StockMethods):
             allow_replacement: Shadow a vocabulary word instead of refusing.
             boto3_session: The session for S3. By default, boto3's usual settings apply.
 
+        Returns:
+            The new pipeline. Making one copies no weights.
+
+        Raises:
+            TILoaderError: A source cannot be loaded, as in `load_textual_inversion_embeddings`.
+
         Example:
             >>> tenant = pipe.with_textual_inversions({"<mine>": "cat-toy.pt"})
             >>> image = tenant("a <mine> in the snow").images[0]
@@ -114,6 +153,21 @@ class TextualInversionLoaderMixin(stock.StockMethods):
 
         A scoped trigger hides a loaded one of the same name. A vocabulary word needs `allow_replacement`.
         A scope cannot be opened in a generator, and does not reach an executor: use `with_textual_inversions`.
+
+        Args:
+            sources: What `load_textual_inversion_embeddings` takes.
+            allow_replacement: Shadow a vocabulary word instead of refusing.
+            boto3_session: The session for S3. By default, boto3's usual settings apply.
+
+        Yields:
+            The triggers loaded, and the files of folders that were skipped.
+
+        Raises:
+            TILoaderError: A source cannot be loaded, or the block is in a generator.
+
+        Example:
+            >>> with pipe.textual_inversion_scope({"<mine>": "cat-toy.pt"}):
+            ...     image = pipe("a <mine> in the snow").images[0]
         """
         scopes.refuse_generator()
         slots = require_slots(self)
@@ -127,6 +181,9 @@ class TextualInversionLoaderMixin(stock.StockMethods):
             syntax: `"a1111"`, `"a1111-no-norm"`, `"comfy"`, `"plain"` to take every character literally, or `None`
                 for diffusers' own reading.
 
+        Raises:
+            BadValueError: There is no such syntax, or this kind of pipeline cannot take weights.
+
         Example:
             >>> pipe.use_prompt_syntax("a1111")
             >>> image = pipe("a (red:1.3) fox", negative_prompt="(EasyNegative:0.8)").images[0]
@@ -134,7 +191,24 @@ class TextualInversionLoaderMixin(stock.StockMethods):
         explaining.use_syntax(self, syntax)
 
     def explain_prompt(self, prompt: str) -> Explanation:
-        """Tell which triggers fire in a prompt, its weights and its windows. `.pinned` fixes its references."""
+        """Tell how a prompt would be read, without encoding it.
+
+        Args:
+            prompt: One prompt.
+
+        Returns:
+            The triggers that fire, the weights and the windows. Its `pinned` is the prompt with a version number in
+            each registry reference.
+
+        Raises:
+            BadValueError: The chosen syntax refuses the prompt.
+            NotFoundError: A reference is not in the registry.
+
+        Example:
+            >>> pipe.use_textual_inversion_registry(registry)
+            >>> pipe.explain_prompt("a <cat-toy@prod> on a beach").pinned
+            'a <cat-toy@2> on a beach'
+        """
         return explaining.explain(self, prompt)
 
     def use_textual_inversion_registry(self, registry: Registry | None, *, max_loaded: int = MAX_LOADED) -> None:
@@ -143,6 +217,13 @@ class TextualInversionLoaderMixin(stock.StockMethods):
         Args:
             registry: The registry, or `None` to stop.
             max_loaded: How many versions stay loaded. The least recently used goes first.
+
+        Raises:
+            BadValueError: `registry` is no `Registry`, or `max_loaded` is less than 1.
+
+        Example:
+            >>> pipe.use_textual_inversion_registry(registry)
+            >>> image = pipe("a <cat-toy@prod> on a beach").images[0]
         """
         requests.use_registry(require_slots(self), registry, max_loaded)
 
@@ -162,13 +243,25 @@ class TextualInversionLoaderMixin(stock.StockMethods):
                 on CUDA and float32 on the CPU.
             device: `"cpu"`, `"cuda"` or `"cuda:N"`. By default, where the encoder runs now.
             cache_size: How many windows' results are kept, such as a negative prompt's.
+
+        Raises:
+            BadValueError: The folder was exported from other weights, or in another dtype.
+            TILoaderError: The export is damaged, or ONNX Runtime cannot run on the device.
+
+        Example:
+            >>> pipe.enable_onnx_text_encoder()
+            >>> image = pipe("a red circle").images[0]
         """
         from ti_loader.onnx.pipeline import enable
 
         enable(self, folder, dtype=dtype, device=device, cache_size=cache_size)
 
     def disable_onnx_text_encoder(self) -> None:
-        """Run the CLIP encoders on PyTorch again."""
+        """Run the CLIP encoders on PyTorch again. If they do already, nothing changes.
+
+        Example:
+            >>> pipe.disable_onnx_text_encoder()
+        """
         for slot in find_slots(self):
             patches.stand_down(slot.encoder)
 
@@ -191,6 +284,15 @@ def _attached_class(base: type) -> type:
 
 def attach(pipeline: Any) -> Any:
     """Give an existing pipeline the methods of `TextualInversionLoaderMixin`, in place, and return it.
+
+    Args:
+        pipeline: A diffusers pipeline with a CLIP or T5 text encoder. One that has the methods is left as it is.
+
+    Returns:
+        The same object.
+
+    Raises:
+        BadValueError: It is no pipeline, or has no tokenizer.
 
     Example:
         >>> pipe = attach(AutoPipelineForText2Image.from_pretrained(model))

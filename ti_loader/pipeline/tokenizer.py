@@ -44,7 +44,20 @@ class MultiTokenMixin(_Base):  # type: ignore[misc,valid-type]
         return {entry.trigger: list(map(reserved_token, own.ids_of(entry, entry.rows))) for entry in entries}
 
     def add_placeholder_tokens(self, placeholder_token: str, num_vec_per_token: int = 1) -> None:
-        """Add a trigger that stands for `num_vec_per_token` new tokens at the end of the vocabulary."""
+        """Add a trigger that stands for new tokens at the end of the vocabulary. Their rows of the table are yours.
+
+        Args:
+            placeholder_token: The trigger.
+            num_vec_per_token: How many tokens it stands for.
+
+        Raises:
+            BadValueError: The tokenizer knows the trigger already.
+
+        Example:
+            >>> pipe.tokenizer.add_placeholder_tokens("<mine>", num_vec_per_token=2)
+            >>> len(pipe.tokenizer.token_map["<mine>"])
+            2
+        """
         trigger, own = checked_trigger(placeholder_token), Vocabulary.of(self)
         if type(num_vec_per_token) is not int or not 1 <= num_vec_per_token <= MAX_VECTORS:
             raise BadValueError(f"num_vec_per_token is {num_vec_per_token!r}. Pass 1 to {MAX_VECTORS}.")

@@ -92,6 +92,12 @@ class Registry:
         Args:
             name: Lower-case letters, digits, `_`, `-`, `+` and single inner dots.
 
+        Returns:
+            The namespace. It need not exist yet.
+
+        Raises:
+            BadValueError: The name is not valid, or this is a namespace already.
+
         Example:
             >>> acme = registry.namespace("acme")
             >>> tenant = pipe.with_textual_inversions(registry=acme)
@@ -153,6 +159,10 @@ class Registry:
 
         Raises:
             BadValueError: The source is no embedding, or the name is deleted.
+
+        Example:
+            >>> registry.publish("EasyNegative.safetensors", description="For negative prompts")
+            1
         """
         reading, report = self._publish(source, name, description, note)
         is_one = len(report.published) == 1 and all(item.named for item in reading.items)
@@ -161,7 +171,23 @@ class Registry:
     def publish_all(
         self, sources: "Sources", *, description: str | None = None, note: str | None = None
     ) -> PublishReport:
-        """Publish every embedding of the sources, each under its own name. All are read and checked first."""
+        """Publish every embedding of the sources, each under its own name. All are read and checked first.
+
+        Args:
+            sources: Anything that a pipeline can load, such as a folder.
+            description: Text that is kept with each new version.
+            note: Text for the log. By default, the log shows the description.
+
+        Returns:
+            The version of each name, and the files of folders that were skipped, with the reasons.
+
+        Raises:
+            BadValueError: A named source is no embedding, or its name is deleted.
+
+        Example:
+            >>> registry.publish_all("downloads").published
+            {'amber': 1, 'hoop': 1}
+        """
         return self._publish(sources, None, description, note)[1]
 
     def _publish(
@@ -179,21 +205,78 @@ class Registry:
         return time.monotonic() + self._records.timeout_seconds
 
     def resolve(self, reference: str) -> Version:
-        """The version that `name`, `name@3` or `name@prod` stands for. Raises `NotFoundError` if there is none."""
+        """Find the version that a reference stands for now.
+
+        Args:
+            reference: `name` for the newest version, `name@3` or `name@prod`.
+
+        Returns:
+            What the registry knows of that version. Its vectors are not fetched.
+
+        Raises:
+            NotFoundError: There is no such name, version or alias.
+            UnavailableError: The store cannot be reached, and no answer is cached.
+
+        Example:
+            >>> registry.resolve("cat-toy@prod").version
+            2
+        """
         return self._reader.resolve(self._namespace, names.parse(reference), self._deadline())
 
     def download(self, version: Version) -> bytes:
-        """A version's safetensors file, checked against its digest."""
+        """Fetch a version's file.
+
+        Args:
+            version: What `resolve` or `history` gave.
+
+        Returns:
+            The bytes of a safetensors file, checked against the version's digest.
+
+        Raises:
+            NotFoundError: The version has been purged, or belongs to another namespace.
+            TILoaderError: The stored file is corrupted, or cannot be reached.
+
+        Example:
+            >>> data = registry.download(registry.resolve("cat-toy@1"))
+        """
         if version.namespace not in (None, self._namespace):
             raise NotFoundError(f"{version.reference} is in another namespace. Ask the registry that resolved it.")
         return self._reader.download(version, self._deadline())
 
     def fetch(self, version: Version) -> "Embedding":
-        """A version's embedding. Its trigger is `<name>`, and its source's own triggers fire beside that."""
+        """Fetch a version's embedding.
+
+        Args:
+            version: What `resolve` or `history` gave.
+
+        Returns:
+            The embedding. Its trigger is `<name>`, and its source's own triggers fire beside that.
+
+        Raises:
+            TILoaderError: As in `download`.
+
+        Example:
+            >>> [registry.fetch(version).shapes[0][0] for version in registry.history("cat-toy")]
+            [1, 2]
+        """
         return embedding_of(version, self.download(version))
 
     def get(self, reference: str) -> "Embedding":
-        """The embedding that `name`, `name@3` or `name@prod` stands for, as `fetch` gives it."""
+        """Resolve a reference and fetch its embedding.
+
+        Args:
+            reference: `name` for the newest version, `name@3` or `name@prod`.
+
+        Returns:
+            The embedding, as `fetch` gives it.
+
+        Raises:
+            NotFoundError: There is no such name, version or alias.
+            UnavailableError: The store cannot be reached, and the embedding is not cached.
+
+        Example:
+            >>> report = pipe.load_textual_inversion_embeddings(registry.get("cat-toy@prod"))
+        """
         parsed, until = names.parse(reference), self._deadline()
         found = with_version(
             lambda: self._reader.resolve(self._namespace, parsed, until),
@@ -205,15 +288,38 @@ class Registry:
         return self._reader.record(Address(self._namespace, names.checked_name(name)))
 
     def history(self, name: str) -> list[Version]:
-        """Every version of a name that is not purged, oldest first, even if the name is deleted."""
+        """List a name's versions, even if the name is deleted.
+
+        Args:
+            name: A name of this root or namespace.
+
+        Returns:
+            Every version that is not purged, oldest first.
+
+        Raises:
+            NotFoundError: There is no such name.
+
+        Example:
+            >>> [version.aliases for version in registry.history("cat-toy")]
+            [(), ('prod',)]
+        """
         record = self._record(name)
         return list(map(record.version, record.numbers()))
 
     def log(self, name: str) -> list[Event]:
-        """Each publish, alias move, delete, restore and purge of a name, oldest first.
+        """List all that has happened to a name.
+
+        Args:
+            name: A name of this root or namespace.
+
+        Returns:
+            Each publish, alias move, delete, restore and purge, oldest first.
+
+        Raises:
+            NotFoundError: There is no such name.
 
         Example:
-            >>> [e.version for e in registry.log("cat-toy") if e.alias == "prod" and (e.time or "") < "2027-03-04"][-1]
+            >>> [e.version for e in registry.log("cat-toy") if e.alias == "prod" and (e.time or "") < "2099-03-04"][-1]
             2
         """
         return self._record(name).events()
@@ -223,31 +329,78 @@ class Registry:
         self._writer.update(self._record(name).address, stamp, lambda record: change(record, stamp))
 
     def set_alias(self, name: str, alias: str, version: int, *, note: str | None = None) -> None:
-        """Point an alias at a version. Pointing it at an older one is the rollback. `note` goes into the log."""
+        """Point an alias at a version. Pointing it at an older one is the rollback.
+
+        Args:
+            name: A name of this root or namespace.
+            alias: Such as `prod`. It cannot be a number or `latest`.
+            version: The version's number.
+            note: Text for the log.
+
+        Raises:
+            NotFoundError: There is no such name or version.
+
+        Example:
+            >>> registry.set_alias("cat-toy", "prod", 1, note="Version 2 draws six legs")
+        """
         alias = names.checked_alias(alias)
         if type(version) is not int:
             raise BadValueError(f"An alias points at a version number, not at {version!r}. See `history`.")
         self._change(name, note, lambda record, stamp: record.with_alias(alias, version, stamp))
 
     def delete(self, name: str, *, note: str | None = None) -> None:
-        """Hide a name. Its versions stay, and it takes no new one until it is restored or purged."""
+        """Hide a name. Its versions stay, and it takes no new one until it is restored or purged.
+
+        Args:
+            name: A name of this root or namespace.
+            note: Text for the log.
+
+        Raises:
+            NotFoundError: There is no such name.
+
+        Example:
+            >>> registry.delete("cat-toy")
+            >>> registry.names(), registry.names(deleted=True)
+            ([], ['cat-toy'])
+        """
         self._change(name, note, lambda record, stamp: record.with_deleted(True, stamp))
 
     def restore(self, name: str, *, note: str | None = None) -> None:
-        """Undo `delete`."""
+        """Bring back a deleted name, with its versions and aliases.
+
+        Args:
+            name: A name of this root or namespace.
+            note: Text for the log.
+
+        Raises:
+            NotFoundError: There is no such name.
+
+        Example:
+            >>> registry.delete("cat-toy")
+            >>> registry.restore("cat-toy")
+        """
         self._change(name, note, lambda record, stamp: record.with_deleted(False, stamp))
 
     def purge(self, reference: str, *, note: str | None = None) -> list[int]:
-        """Erase `name@3`, or every version of `name`, from the store and from this process's caches, for good.
+        """Erase a version or a name from the store and from this process's caches, for good.
 
         Vectors, descriptions, origins, metadata, aliases and notes go. The name, its numbers and the times of its
         changes stay. A purge that failed or was killed can be run again.
+
+        Args:
+            reference: `name@3` for one version, or `name` for all.
+            note: Text for the log. It is kept.
 
         Returns:
             The versions that this call erased.
 
         Raises:
+            NotFoundError: There is no such name or version.
             TILoaderError: Object Lock or a policy keeps something. The message says what remains.
+
+        Example:
+            >>> registry.purge("cat-toy@1")
+            [1]
         """
         name, number = names.purge_target(reference)
         address = Address(self._namespace, name)
@@ -256,10 +409,22 @@ class Registry:
         return purging.purge(self._writer, self._namespace, [name], number, checked_note(note))[name]
 
     def purge_all(self, *, note: str | None = None) -> dict[str, list[int]]:
-        """Purge every name of this namespace. Returns the versions that this call erased, by name.
+        """Purge every name of this namespace.
+
+        Args:
+            note: Text for each name's log. It is kept.
+
+        Returns:
+            The versions that this call erased, by name.
 
         Raises:
+            BadValueError: This is the root, and not a namespace.
             NotFoundError: There is no registry at this location.
+
+        Example:
+            >>> version = registry.namespace("acme").publish("cat-toy.pt", "logo")
+            >>> registry.namespace("acme").purge_all()
+            {'logo': [1]}
         """
         if self._namespace is None:
             raise BadValueError("Only a namespace can be purged whole. Name one, or purge the root's names one by one.")
@@ -279,6 +444,12 @@ class Registry:
             force: Replace a file that it did not write, and take over those that were mirrored before the registry
                 moved. Otherwise such a name is skipped, with a warning.
 
+        Returns:
+            The names that were written, removed and left as they were, and why others were skipped.
+
+        Raises:
+            NotFoundError: There is no registry at this location.
+
         Example:
             >>> registry.sync("ComfyUI/models/embeddings", "prod").written
             ['cat-toy']
@@ -294,11 +465,26 @@ class Registry:
 
         Raises:
             NotFoundError: There is no registry at this location.
+
+        Example:
+            >>> registry.verify()
+            {}
         """
         return surveys.verify(self._reader, self._namespace)
 
     def names(self, *, deleted: bool = False) -> list[str]:
-        """This root's or namespace's own names, sorted. With `deleted`, those that `restore` can bring back."""
+        """List this root's or namespace's own names.
+
+        Args:
+            deleted: List instead those that `restore` can bring back.
+
+        Returns:
+            The names, sorted.
+
+        Example:
+            >>> registry.names()
+            ['cat-toy']
+        """
         return surveys.names(self._reader, self._namespace, deleted=deleted)
 
 

@@ -50,7 +50,27 @@ class Client:
         clip_skip: int | None = None,
         syntax: str | None = None,
     ) -> Encoded:
-        """The tensors, on the CPU and in the export's dtype. With no `syntax`, the server's `--syntax` applies."""
+        """Ask the server to encode prompts.
+
+        Args:
+            prompt: A text, or a list of them.
+            negative_prompt: One for all the prompts, or one for each.
+            clip_skip: As in diffusers.
+            syntax: How to read weights. By default, the server's `--syntax` applies.
+
+        Returns:
+            Keyword arguments for `pipe(...)`, on the CPU and in the export's dtype.
+
+        Raises:
+            BadValueError: The server refused the request.
+            AccessError: The API key is missing or wrong.
+            NotFoundError: A reference is not in the registry.
+            UnavailableError: The server or its registry cannot be reached, or is overloaded.
+
+        Example:
+            >>> Client("http://127.0.0.1:8000")("a (<cat-toy@prod>:1.2)", syntax="a1111").versions
+            {'cat-toy@prod': 2}
+        """
         from ti_loader.formats.tensor_file import TensorFile  # The server shares this package, and has no PyTorch.
 
         fields = {"prompt": prompt, "negative_prompt": negative_prompt, "clip_skip": clip_skip}

@@ -43,8 +43,8 @@ def read_embeddings(source: Sources, *, boto3_session: "Session | None" = None) 
         TILoaderError: A source that was named is missing, or holds no embedding that can be used.
 
     Example:
-        >>> [(e.trigger, e.shapes) for e in read_embeddings("EasyNegative.safetensors")]
-        [('EasyNegative', ((8, 768),))]
+        >>> [(e.trigger, len(e.vectors[0])) for e in read_embeddings("EasyNegative.safetensors")]
+        [('EasyNegative', 8)]
     """
     embeddings, skipped = read_sources(source, boto3_session=boto3_session).select(lambda *_: None)
     warn_of_skipped(skipped)

@@ -210,3 +210,54 @@ def test_a_run_from_a_file_or_a_reference_records_its_training(pictures, tmp_pat
         monkeypatch.setattr("sys.stdout.isatty", lambda terminal=terminal: terminal)
         capsys.readouterr()
         assert main(["history", "x"]) == 0 and "base_model: toy" in capsys.readouterr().out
+
+
+def test_runs_that_lie_among_the_pictures_are_not_trained_on(pictures):
+    for name, steps in (("x", 1), ("x", 2), ("y", 1)):
+        result = train(pipeline(), pictures, "<x>", pictures / f"{name}.safetensors", Settings(steps=steps))
+        assert result.embedding.metadata["pictures"] == "8"
+
+
+def test_steps_that_are_made_again_from_a_backup_get_their_own_files(pictures, tmp_path):
+    backup = (state := trained(pictures, "x", steps=2).folder / "checkpoint.state").read_bytes()
+    worse = trained(pictures, "x", learning_rate=1)
+    state.write_bytes(backup)
+    (tmp_path / "x.safetensors").unlink()
+    again, whole = trained(pictures, "x"), trained(pictures, "whole")
+    assert read_embeddings(again.checkpoints[4]) == [whole.embedding]
+    assert len({(run.folder / "samples/step-000004.png").read_bytes() for run in (again, whole)}) == 1
+    assert [worse.embedding] in [read_embeddings(path) for path in again.checkpoints[4].parent.iterdir()]
+
+
+def sample_prompt(result):
+    return cards(result.folder)[0]["pictures"][0]["caption"]
+
+
+def test_a_caption_with_markup_around_the_trigger_is_drawn_as_it_is_trained(pictures):
+    (pictures / "0.txt").write_text("a (<x>:1.2) on red")
+    assert sample_prompt(trained(pictures, "x", steps=1)) == "a (<x>:1.2) on red"
+
+
+@pytest.mark.parametrize(("given", "used"), [("a {} on red", "a <x> on red"), ("a beach", "a beach, <x>")])
+def test_a_sample_always_shows_the_embedding(given, used, pictures):
+    assert sample_prompt(trained(pictures, "x", steps=1, sample_prompt=given)) == used
+
+
+def test_a_sample_prompt_that_cannot_be_drawn_is_refused_before_the_first_step(pictures, tmp_path):
+    with pytest.raises(ValueError, match="not valid Unicode"):
+        trained(pictures, "x", sample_prompt="a \udcff <x>")
+    assert not (tmp_path / "x-run").exists()
+
+
+def test_a_run_from_a_name_that_has_moved_goes_on_and_names_no_folder(pictures, tmp_path, capsys):
+    Registry().publish(vectors(2), "cat")
+    words = ["train", str(pictures), "--model", "toy", "--trigger", "<x>", "--output", str(tmp_path / "x.safetensors")]
+    for steps in ("1", "2"):
+        assert main([*words, "--init", "<cat>", "--publish", "cat", "--steps", steps]) == 0
+    assert Registry().resolve("cat@3").metadata["init"] == "<cat@1>"
+    assert main([*words, "--init", "<cat@2>", "--steps", "3"]) == 1 and "differs in init" in capsys.readouterr().err
+
+
+def test_one_picture_as_the_data_is_not_called_missing(pictures):
+    with pytest.raises(ValueError, match="Give its folder"):
+        trained(pictures / "0.png", "x")

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "--progressive": {"action": "store_true", "help": "begin with one vector and add the others"},
     "--seed": {"type": int, "help": "(default: 0)"},
     "--checkpoint-every": {"type": int, "help": "steps between checkpoints and samples (default: 250)"},
-    "--sample-prompt": {"help": "(default: the first caption)"},
+    "--sample-prompt": {"help": "{} stands for the trigger (default: the first caption)"},
 }
 
 
@@ -39,6 +40,12 @@ def register(commands: _options.Commands) -> None:
     _options.add_registry(parser)
 
 
+def _pinned(init: str, began_from: str) -> str:
+    """A name or an alias may have moved since the run began, as by the run's own `--publish`."""
+    moving = re.fullmatch(r"<([^<>@]+)(@(?!\d+>)[^<>]+)?>", init)
+    return began_from if moving and began_from.lower().startswith(f"<{moving[1].lower()}@") else init
+
+
 def train(arguments: Any) -> None:
     """Learn an embedding from pictures. The same command again resumes the run."""
     from ti_loader import training
@@ -49,9 +56,10 @@ def train(arguments: Any) -> None:
 
     names = vars(arguments).keys() & {field.name for field in dataclasses.fields(training.Settings)}
     settings = training.Settings(**{name: getattr(arguments, name) for name in names})
-    RunFolder(arguments.output).open()  # What can be refused with no model is refused before one is loaded.
+    stored = RunFolder(arguments.output).open()  # What can be refused with no model is refused before one is loaded.
     if isinstance(settings.init, str):
-        settings = dataclasses.replace(settings, init=read_start(_options.resolved(settings.init, arguments)))
+        init = _pinned(settings.init, stored.facts.get("init", "") if stored else "")
+        settings = dataclasses.replace(settings, init=read_start(_options.resolved(init, arguments)))
     name = None if arguments.publish is None else checked_name(arguments.publish)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("ti_loader").setLevel(logging.INFO)

@@ -13,6 +13,7 @@ from ti_loader.embedding import Embedding
 from ti_loader.errors import TILoaderError, check_format
 from ti_loader.storage.folder import write_file
 
+FILE = "checkpoint.state"  # With this suffix, it is not taken for an embedding.
 FORMAT = 2
 _KEY = "ti_loader.checkpoint"
 

@@ -1,5 +1,6 @@
 """The files of a run: its output, and the folder beside that."""
 
+import hashlib
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ from ti_loader.gallery.page import page_in
 from ti_loader.sources import read_embeddings
 from ti_loader.storage.base import is_hidden
 from ti_loader.storage.folder import local_path, write_file
-from ti_loader.training.checkpoint import Checkpoint
+from ti_loader.training.checkpoint import FILE, Checkpoint
 
 
 class RunFolder:
@@ -22,7 +23,7 @@ class RunFolder:
         if self.output.suffix != ".safetensors":
             raise BadValueError(f"The output is a safetensors file. Name it {self.output.stem}.safetensors.")
         self.path = self.output.with_name(f"{self.output.stem}-run")
-        self._state = self.path / "checkpoint.state"  # With this suffix, it is not taken for an embedding.
+        self._state = self.path / FILE
 
     def open(self) -> Checkpoint | None:
         """The last checkpoint, or None for a new run. Refuses a run that would replace what it did not write."""
@@ -51,7 +52,16 @@ class RunFolder:
         return False
 
     def save(self, state: Checkpoint) -> None:
+        self._make_way(state)
         state.write(self._state)
+
+    def _make_way(self, state: Checkpoint) -> None:
+        """A run that goes on from a backup makes some steps again. Their earlier files get other names."""
+        kept = self._kept(state.step)
+        if kept.exists() and kept.read_bytes() == formats.write(state.embedding()):
+            return
+        for path in filter(Path.exists, (self.sample(state.step), kept)):
+            path.replace(path.with_stem(f"{path.stem}-earlier-{hashlib.sha256(path.read_bytes()).hexdigest()[:8]}"))
 
     def keep(self, state: Checkpoint) -> None:
         """Write a checkpoint's vectors as an embedding file, unless that is there."""

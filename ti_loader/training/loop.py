@@ -149,8 +149,10 @@ def _resumed(stepper: Stepper, state: Checkpoint | None, current: recipe.Recipe,
 
 def _run(stepper: Stepper, state: Checkpoint, run: RunFolder, facts: dict[str, str]) -> None:
     settings, is_main = stepper.settings, stepper.accelerator.is_main_process
+    text = settings.sample_prompt or stepper.batches.dataset.samples[0].captions[0]
+    prompt = reports.sample_prompt(stepper.model.pipe, text, stepper.model.trigger)
     if is_main and state.step:
-        _show(stepper, state, run)  # A kill may have come between the checkpoint and these files.
+        _show(stepper, state, run, prompt)  # A kill may have come between the checkpoint and these files.
     elif is_main:
         state.validation.append((0, stepper.validate()))
     logger.info("Training on %d pictures, from step %d.", len(stepper.batches.dataset), state.step)
@@ -166,7 +168,7 @@ def _run(stepper: Stepper, state: Checkpoint, run: RunFolder, facts: dict[str, s
         if is_main and (state.step % settings.checkpoint_every == 0 or state.step == settings.steps):
             _record(stepper, state, facts)
             run.save(state)
-            _show(stepper, state, run)
+            _show(stepper, state, run, prompt)
 
 
 def _record(stepper: Stepper, state: Checkpoint, facts: dict[str, str]) -> None:
@@ -179,12 +181,10 @@ def _record(stepper: Stepper, state: Checkpoint, facts: dict[str, str]) -> None:
     state.take(stepper.optimizer)
 
 
-def _show(stepper: Stepper, state: Checkpoint, run: RunFolder) -> None:
+def _show(stepper: Stepper, state: Checkpoint, run: RunFolder, prompt: str) -> None:
     """Write the last checkpoint's embedding and sample, unless they are there, and bring the page up to date."""
     run.keep(state)
     if not (path := run.sample(state.step)).exists():
-        dataset = stepper.batches.dataset
         stepper.model.sync()
-        prompt = stepper.settings.sample_prompt or dataset.samples[0].captions[0]
-        reports.write_sample(stepper.model.pipe, prompt, dataset.size, path)
+        reports.write_sample(stepper.model.pipe, prompt, stepper.batches.dataset.size, path)
     reports.write_gallery(state, run)

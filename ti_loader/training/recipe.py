@@ -1,6 +1,7 @@
 """What tells one run from another, and what a run's files say of it."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -79,4 +80,9 @@ def facts_of(stepper: Stepper, start: str | Embedding) -> dict[str, str]:
 
 
 def _public(location: str) -> str:
-    return Path(os.path.abspath(location)).name if os.path.exists(location) else location
+    """Of a registry's version only the reference, and of a local file or folder only the name."""
+    if os.path.exists(location):
+        return Path(os.path.abspath(location)).name
+    if version := re.fullmatch(r".+ \((\S+@\d+)\)", location):
+        return f"<{version[1]}>"
+    return Path(location).name if os.path.isabs(location) else location

@@ -18,12 +18,25 @@ SAMPLE_STEPS = 20
 _PLOT = "loss.png"
 
 
+def sample_prompt(pipe: Any, text: str, trigger: str) -> str:
+    """The text, with the trigger at `{}` or at its end if it lacks it. Refuses one that could not be drawn."""
+    if any(use.trigger == trigger for use in _literal(pipe).explain_prompt(text).fired):
+        return text
+    return text.replace("{}", trigger) if "{}" in text else f"{text}, {trigger}"
+
+
+def _literal(pipe: Any) -> Any:
+    """A pipeline that reads a prompt as training reads a caption, with no markup."""
+    (literal := pipe.with_textual_inversions()).use_prompt_syntax("plain")
+    return literal
+
+
 def write_sample(pipe: Any, prompt: str, size: int, path: Path) -> None:
     """Every sample starts from the same noise, so only the embedding differs. The file keeps its prompt."""
     options = {"num_inference_steps": SAMPLE_STEPS, "generator": torch.Generator().manual_seed(0)}
     buffer, text = io.BytesIO(), PngImagePlugin.PngInfo()
     text.add_text("Description", prompt.encode(errors="replace").decode())
-    pipe(prompt, height=size, width=size, **options).images[0].save(buffer, "PNG", pnginfo=text)
+    _literal(pipe)(prompt, height=size, width=size, **options).images[0].save(buffer, "PNG", pnginfo=text)
     write_file(path, buffer.getvalue())
 
 

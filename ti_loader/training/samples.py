@@ -17,6 +17,7 @@ from ti_loader.errors import AccessError, BadValueError, NotFoundError
 from ti_loader.storage import Blob, open_blob
 from ti_loader.storage.base import is_hidden
 from ti_loader.training import captions, pictures
+from ti_loader.training.checkpoint import FILE as STATE_FILE
 from ti_loader.training.files import Files, contents
 
 if TYPE_CHECKING:
@@ -60,8 +61,10 @@ def find(data: str, session: "Session | None", problems: list[str]) -> list[Samp
     """The samples at a location, in a fixed order. What cannot be read is added to `problems`."""
     if data.lower().endswith(_SHARDS):
         blobs = [open_blob(location, session) for location in braceexpand(data, escape=False)]
+    elif data.lower().endswith(pictures.SUFFIXES) and os.path.isfile(os.path.expanduser(data)):
+        raise BadValueError(f"{data} is one picture. Give its folder.")
     else:
-        blobs = sorted(open_blob(data, session).files(), key=lambda blob: blob.location)
+        blobs = _outside_runs(sorted(open_blob(data, session).files(), key=lambda blob: blob.location))
     samples, room = _from_files(blobs, Files(session), problems), MAX_SHARD_BYTES
     for blob in blobs:
         if blob.name.lower().endswith(_SHARDS):
@@ -69,6 +72,13 @@ def find(data: str, session: "Session | None", problems: list[str]) -> list[Samp
                 samples += _from_shard(contents(blob, room), blob.location, problems)
                 room -= blob.size
     return samples
+
+
+def _outside_runs(blobs: list[Blob]) -> list[Blob]:
+    """A run's folder may lie among the pictures. Its samples and its plot are not to be learned."""
+    states = (blob.location for blob in blobs if _key(blob.location).endswith(f"-run/{STATE_FILE}"))
+    runs = tuple(location.removesuffix(STATE_FILE) for location in states)
+    return [blob for blob in blobs if not blob.location.startswith(runs)]
 
 
 def _key(path: str) -> str:

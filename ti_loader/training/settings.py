@@ -27,7 +27,7 @@ class Settings:
         shuffle: Put the vectors in a new order for each picture.
         progressive: Begin with one vector, and add the others over the first half of the run.
         checkpoint_every: Steps between checkpoints. Each also validates, keeps its vectors and draws a sample.
-        sample_prompt: The samples' prompt. By default, the first caption.
+        sample_prompt: The samples' prompt, in which `{}` may stand for the trigger. By default, the first caption.
     """
 
     vectors: int | None = None

@@ -117,3 +117,18 @@ def test_the_merge_command(tmp_path, monkeypatch, capsys):
     assert main(words) == 1 and "pass --force" in capsys.readouterr().err
     assert main([*words, "--force"]) == 0
     assert_same(safetensors.torch.load_file("mix.safetensors"), {"<less>": A - B / 2}, 1e-8)
+
+
+def test_sources_may_be_any_iterable_and_weights_an_array():
+    for weights in (torch.tensor([2, 0.5]), torch.tensor([2, 0.5]).numpy()):
+        assert_same(merge(iter([A, B]), "<new>", weights=weights).vectors[0], torch.cat([2 * A, B / 2]))
+
+
+def test_a_dict_of_weights_is_refused_with_the_way_out():
+    with pytest.raises(ValueError, match="weights="):
+        merge({"a.pt": 0.7, "b.pt": 0.3}, "<new>")
+
+
+def test_metadata_that_is_not_unicode_does_not_stop_a_save(tmp_path):
+    path = Embedding("<a>", A, metadata={"folder": "caf\udce9"}).save(tmp_path / "a.safetensors")
+    assert read_embeddings(path)[0].metadata == {"folder": "caf?"}

@@ -1,7 +1,7 @@
 """One embedding from several: joined or blended, each with a weight."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def merge(
-    sources: Source | Sequence[Source],
+    sources: Source | Iterable[Source],
     trigger: str,
     *,
     weights: Sequence[float] | None = None,
@@ -46,7 +46,9 @@ def merge(
         >>> merge(["ink.pt", "neon.pt"], "<ink-neon>", weights=[0.7, 0.3], blend=True).save("ink-neon.safetensors")
         PosixPath('ink-neon.safetensors')
     """
-    is_several = isinstance(sources, Sequence) and not isinstance(sources, str) and not is_data(sources)
+    if isinstance(sources, Mapping):
+        raise BadValueError("sources is a dict. Give a list of sources, and their weights as weights=[...].")
+    is_several = isinstance(sources, Iterable) and not isinstance(sources, str | torch.Tensor) and not is_data(sources)
     given: list[Source] = list(sources) if is_several else [sources]  # type: ignore[arg-type, list-item]
     if not given:
         raise BadValueError("There is nothing to merge. Give at least one source.")
@@ -65,8 +67,9 @@ def merge(
 def _checked_weights(weights: Sequence[float] | None, count: int, usual: float) -> list[float]:
     if weights is None:
         return [usual] * count
+    weights = weights.tolist() if hasattr(weights, "tolist") else weights  # An array or a tensor.
     if not isinstance(weights, Sequence) or len(weights) != count:
-        raise BadValueError(f"weights is {weights!r:.100}, for {count} source(s). Give one weight for each source.")
+        raise BadValueError(f"weights is {weights!r:.100}, for {count} source(s). List one weight for each.")
     if not all(isinstance(weight, Real) and math.isfinite(weight) for weight in weights):
         raise BadValueError(f"weights is {weights!r:.100}. Give numbers, such as 0.7 and 0.3.")
     return list(map(float, weights))

@@ -14,8 +14,13 @@ def save(embedding: Embedding, location: str | os.PathLike[str], *, force: bool)
     path = local_path(location)
     if path.suffix.lower() != ".safetensors":
         raise BadValueError(f"{path} does not name a safetensors file. Name it {path.stem}.safetensors.")
-    data = formats.write(replace(embedding, metadata={str(k): str(v) for k, v in embedding.metadata.items()}))
+    data = formats.write(replace(embedding, metadata={_text(k): _text(v) for k, v in embedding.metadata.items()}))
     if path.exists() and not force and (path.stat().st_size != len(data) or path.read_bytes() != data):
         raise BadValueError(f"{path} exists, with other contents. Choose another name, or pass force=True.")
     write_file(path, data)
     return path
+
+
+def _text(value: object) -> str:
+    """A file's name may hold bytes that are not Unicode, which safetensors cannot store."""
+    return str(value).encode(errors="replace").decode()

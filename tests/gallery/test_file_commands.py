@@ -117,3 +117,16 @@ def test_convert_keeps_a_buckets_prefixes_inside_the_output(run, s3):
         s3.put(key, torch_bytes(a1111(A)))
     run("convert", f"{s3.uri}/all", "out")
     assert files_in("out") == ["C__x/odd.safetensors", "people/anna.safetensors", "top.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("contents", "reason"),
+    [({"<Ink>": B}, "same file name"), ({f"<{'猫' * 100}>": B}, "too long")],
+)
+def test_convert_goes_on_past_an_embedding_that_gets_no_file_name(contents, reason, run, tmp_path):
+    write(tmp_path / "in/ink.pt", a1111(A))
+    write(tmp_path / "in/odd.bin", contents)
+    write(tmp_path / "in/last/z.pt", a1111(A))
+    message = run("convert", "in", "out", code=1).err
+    assert reason in message and "odd.bin" in message
+    assert files_in("out") == ["ink.safetensors", "last/z.safetensors"]

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from ti_loader.prompts.recipes import Socket
     from ti_loader.sources import Item
 
+_MAX_NAME = 255  # The bytes of a file's name, on the usual file systems.
+
 
 def register(commands: _options.Commands) -> None:
     parser = _options.command(commands, "inspect", inspect)
@@ -157,18 +159,40 @@ def convert(arguments: Any) -> int:
     if not is_file and formats.is_candidate(output.name) and output.suffix:
         raise BadValueError(f"The output is safetensors. Name it {output.stem}.safetensors, or give a folder.")
     found, skipped = _by_subfolder(source, arguments.trigger, output)
-    if skipped:
-        _output.complain("\n  ".join([f"Skipped {len(skipped)} file(s):", *skipped]))
+    _report_skipped(skipped, "file")
     if is_file and len(found) != 1:
         raise BadValueError(f"{source} holds {len(found)} embeddings, and a file takes one. Give a folder.")
-    paths = [output if is_file else output / folder / f"{_stem(e.trigger)}.safetensors" for folder, e in found]
-    if len({str(path).lower() for path in paths}) < len(paths):
-        raise BadValueError(f"Two triggers in {source} make the same file name. Convert those one by one.")
-    files = [formats.write(embedding, invokeai=arguments.tool == "invokeai") for _, embedding in found]
-    _output.write_new(dict(zip(paths, files, strict=True)), force=arguments.force)
-    rows = [{"trigger": e.trigger, "shapes": e.shapes, "file": path} for (_, e), path in zip(found, paths, strict=True)]
+    files, rows, unwritten = {}, [], []
+    owners: dict[str, Embedding] = {}
+    for folder, embedding in found:
+        path = output if is_file else output / folder / f"{_stem(embedding.trigger)}.safetensors"
+        try:
+            _check_name(path, embedding, owners.get(str(path).lower()))
+        except BadValueError as error:
+            if len(found) == 1:
+                raise
+            unwritten.append(str(error))
+        else:
+            files[path] = formats.write(embedding, invokeai=arguments.tool == "invokeai")
+            owners[str(path).lower()] = embedding
+            rows.append({"trigger": embedding.trigger, "shapes": embedding.shapes, "file": path})
+    _report_skipped(unwritten, "embedding")
+    _output.write_new(files, force=arguments.force)
     _output.show(rows, ["trigger", "shapes", "file"])
-    return 1 if skipped else 0
+    return 1 if skipped or unwritten else 0
+
+
+def _report_skipped(reasons: list[str], noun: str) -> None:
+    if reasons:
+        _output.complain("\n  ".join([f"Skipped {len(reasons)} {noun}(s):", *reasons]))
+
+
+def _check_name(path: Path, embedding: "Embedding", owner: "Embedding | None") -> None:
+    advice = "Convert it alone, to a file of another name."
+    if owner:
+        raise BadValueError(f"{embedding.label} makes the same file name as {owner.source}. {advice}")
+    if len(os.fsencode(path.name)) > _MAX_NAME:
+        raise BadValueError(f"{embedding.label} would get a file name that is too long. {advice}")
 
 
 def _by_subfolder(source: str, trigger: str | None, output: Path) -> tuple[list[tuple[str, "Embedding"]], list[str]]:

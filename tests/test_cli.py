@@ -324,3 +324,50 @@ def test_generate_refuses_a_size_that_its_model_cannot_draw(run):
     model.transformer = type(model.transformer).from_config(model.transformer.config, patch_size=8)
     model.save_pretrained("model")
     assert "another --size" in run("generate", "--model", "model", "--size", 24, "a", code=1)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.webp"])
+def test_generate_replaces_only_its_own_pictures_without_force(name, run, tmp_path):
+    Image.new("RGB", (8, 8)).save(name)
+    words = "generate", "--model", "toy", "--steps", 1, "--output", name, "a ring"
+    assert "--force" in run(*words, code=1) and Image.open(name).size == (8, 8)
+    run(*words, "--force")
+    run(*words, "--size", 16)
+    assert Image.open(name).size == (16, 16)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [(["--steps", 5000], "cannot draw"), (["--output", "s3://bucket/a.png"], "not a path on this machine")],
+)
+def test_what_generate_cannot_do_is_one_message(words, message, run, tmp_path):
+    assert message in run("generate", "--model", "toy", "--steps", 1, *words, "a ring", code=1)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_generate_takes_any_whole_number_as_its_seed(run):
+    for seed in (-1, 2**70 - 1):
+        run("generate", "--model", "toy", "--steps", 1, "--seed", seed, "a ring")
+    assert Image.open("image-1.png").tobytes() == Image.open("image-2.png").tobytes()
+
+
+def test_generate_heeds_a_negative_prompt_on_flux(run):
+    pipeline("flux").save_pretrained("model")
+    for more in ([], ["--negative-prompt", "a dog"]):
+        run("generate", "--model", "model", "--steps", 2, "--size", 32, *more, "a cat")
+    assert Image.open("image-1.png").tobytes() != Image.open("image-2.png").tobytes()
+
+
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("text_encoder/model.safetensors", lambda data: data[:5000]),
+        ("text_encoder/config.json", lambda data: data.replace(b'"intermediate_size": ', b'"intermediate_size": 1')),
+        ("model_index.json", lambda data: data.replace(b"StableDiffusionPipeline", b"LaterPipeline")),
+    ],
+    ids=["cut short", "other shapes", "unknown class"],
+)
+def test_a_damaged_model_is_one_message(file, damage, run, tmp_path):
+    path = shutil.copytree(toy.MODEL, tmp_path / "model") / file
+    path.write_bytes(damage(path.read_bytes()))
+    assert "Cannot open the model" in run("generate", "--model", "model", "a ring", code=1)

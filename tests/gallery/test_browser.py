@@ -11,7 +11,7 @@ from tests.gallery.browser import DESKTOP, PHONE
 from tests.support.files import a1111, write
 from tests.support.models import vectors
 from ti_loader import Registry, toy
-from ti_loader.gallery import Card, Picture, write_page
+from ti_loader.gallery import Card, Group, Picture, Problem, write_page
 
 MARKUP = "</script><!--<img src=x onerror=\"document.title='run'\">{{7*7}}&amp;"
 TITLES = "#list article h2"
@@ -144,3 +144,10 @@ def test_5000_cards_are_built_as_they_are_reached_and_all_are_searched(tmp_path,
     expect(page.locator(TITLES).nth(first)).to_have_text(f"look-{first}")
     page.get_by_label("Search").fill("look-4999")
     expect(page.locator(TITLES)).to_have_text(["look-4999"])
+
+
+def test_large_counts_stay_inside_their_buttons_on_a_phone(tmp_path, visit):
+    many = {"groups": [Group("Copies", [0, 1])] * 10, "problems": [Problem("a.pt", "damaged", "Cut short.")] * 1500}
+    page = visit(write_page(tmp_path, "Many", [Card("a")] * 500, **many), **PHONE)
+    assert page.eval_on_selector_all("#views button", "all => all.every(one => one.scrollWidth <= one.clientWidth)")
+    assert page.evaluate("document.documentElement.scrollWidth") == PHONE["viewport"]["width"]

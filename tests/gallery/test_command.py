@@ -249,3 +249,92 @@ def test_somebody_elses_page_is_replaced_only_with_force(run, tmp_path):
     assert "is not a gallery" in run("gallery", HOOP, "--output", "out", code=1).err and page.read_text() == "<p>Mine"
     run("gallery", HOOP, "--output", "out", "--force")
     assert list(cards()) == ["hoop"]
+
+
+def drawn():
+    return {path.relative_to("out").as_posix() for path in Path("out").rglob("*.jpg")}
+
+
+def test_a_purged_version_leaves_the_folder_at_the_next_run(run):
+    acme = Registry("store").namespace("acme")
+    acme.publish(A, "face", description="Private"), acme.publish(B, "face", description="Private")
+    command = "gallery", "--registry", "store", "--namespace", "acme", "--output", "out"
+    run(*command, *QUICK, "--prompt", "a {}")
+    second, first = ({picture["file"][2:] for picture in card["pictures"]} for card in cards().values())
+    assert "is empty" in run(*command, "--namespace", "typo", code=1).err and drawn() == first | second
+    acme.purge("face@1")
+    run(*command)
+    assert drawn() == second
+    acme.purge_all()
+    run(*command)
+    assert drawn() == first & second and "Private" not in Path("out/index.html").read_text()
+
+
+def test_prune_reaches_a_registrys_pictures(run):
+    Registry().publish(A, "look")
+    for seed in (1, 2):
+        run("gallery", *QUICK, "--prompt", "a {}", "--seed", seed, "--prune")
+    assert len(drawn()) == 2 and len(pictures(cards()["look@1"])) == 2
+
+
+@pytest.mark.parametrize(
+    ("file", "change"),
+    [
+        ("vae/config.json", {"scaling_factor": 0.2}),
+        ("text_encoder/config.json", {"hidden_act": "relu"}),
+        ("tokenizer/tokenizer_config.json", {"pad_token": "!"}),
+    ],
+)
+def test_a_model_with_other_settings_draws_again(file, change, run):
+    path = shutil.copytree(toy.MODEL, Path("model")) / file
+    command = "gallery", HOOP, *QUICK, "--model", "model", "--prompt", "a {}"
+    run(*command)
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert "Drew 2 new" in run(*command).out
+
+
+@pytest.mark.parametrize(("syntax", "place"), [("comfy", "(embedding:{}:1.2)"), ("a1111", "[(({}))]")])
+def test_the_markup_around_a_trigger_goes_with_it(syntax, place, run):
+    run("gallery", HOOP, *QUICK, "--syntax", syntax, "--prompt", f"a {place} on (blue)")
+    assert cards()["hoop"]["pictures"][1]["caption"] == "a on (blue) · seed 0"
+
+
+def test_on_flux_a_trigger_does_not_take_over_a_word_of_the_prompt(run, tmp_path):
+    stock("flux").save_pretrained("model")
+    write(tmp_path / "in/cat.pt", {"clip_l": A})
+    write(tmp_path / "in/bracketed.bin", {"<cat>": A})
+    run("gallery", "in", *QUICK, "--model", "model", "--size", 32, "--prompt", "a Cat, {}")
+    one, other = (pictures(card)[0] for card in contents()["cards"])
+    assert distance(one, other) == 0
+
+
+@pytest.mark.parametrize(("letter", "encoding"), [("猫", "utf-8"), ("😀", "utf-16")])
+def test_a_long_description_is_cut_between_letters(letter, encoding, run, tmp_path):
+    write(tmp_path / "in/a.pt", a1111(A))
+    write(tmp_path / "in/a.txt", (letter * 9000).encode(encoding))
+    run("gallery", "in", "--output", "out")
+    assert cards()["a"]["description"] == letter * 4000 + "…"
+
+
+def test_names_that_differ_only_in_case_keep_their_own_previews(run, s3):
+    for name in ("Ink.pt", "ink.pt", "INK.pt", "neon.pt"):
+        s3.put(f"in/{name}", torch_bytes(a1111(A)))
+    for name in ("Ink.png", "ink.PNG", "Neon.png"):
+        s3.put(f"in/{name}", picture_bytes("red"))
+    run("gallery", f"{s3.uri}/in", "--output", "out")
+    found = {name: [picture["caption"] for picture in card["pictures"]] for name, card in cards().items()}
+    assert found == {"Ink": ["Ink.png"], "ink": ["ink.PNG"], "INK": [], "neon": ["Neon.png"]}
+
+
+@pytest.mark.parametrize("tail", ["", "/x.pt"])
+def test_sources_of_one_name_are_told_apart(tail, run, tmp_path):
+    for tool in ("comfy", "webui"):
+        write(tmp_path / tool / "embeddings/x.pt", a1111(A))
+    run("gallery", f"comfy/embeddings{tail}", f"webui/embeddings{tail}", "--output", "out")
+    names = [dict(card["facts"])["File"] for card in contents()["cards"]]
+    assert names == ["comfy/embeddings/x.pt", "webui/embeddings/x.pt"]
+
+
+def test_a_file_of_many_embeddings_is_one_problem(run, tmp_path):
+    write(tmp_path / "many.bin", {"<a>": vectors(1, 768), "<b>": vectors(1, 768, seed=1)})
+    assert "1 file for another model" in run("gallery", "many.bin", *QUICK).out and len(contents()["problems"]) == 1

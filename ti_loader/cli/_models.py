@@ -8,12 +8,23 @@ import diffusers
 import torch
 import transformers
 from diffusers.loaders import single_file_utils
+from safetensors import SafetensorError
 
 from ti_loader import toy
 from ti_loader.errors import TILoaderError
 from ti_loader.pipeline.mixin import attach
 
 _SINGLE_FILES = (".safetensors", ".ckpt")
+# How diffusers and transformers turn down a model that is missing, cut short, of other shapes or of an unknown class.
+_REFUSALS = (
+    OSError,
+    ValueError,
+    LookupError,
+    AttributeError,
+    RuntimeError,
+    SafetensorError,
+    single_file_utils.SingleFileComponentError,
+)
 
 
 def open_model(model: str, *, dtype: torch.dtype = torch.float32, clip_only: bool = False) -> Any:
@@ -27,7 +38,7 @@ def open_model(model: str, *, dtype: torch.dtype = torch.float32, clip_only: boo
     try:
         is_file = os.path.isfile(location) or (location.lower().endswith(_SINGLE_FILES) and not os.path.isdir(location))
         pipe = (_from_file if is_file else _from_folder)(location, dtype, clip_only)
-    except (OSError, ValueError, LookupError, single_file_utils.SingleFileComponentError) as error:
+    except _REFUSALS as error:
         cause = str(error).partition("\n")[0]
         raise TILoaderError(
             f"Cannot open the model {model!r}. Give a diffusers folder, a Hub id or a checkpoint file. ({cause})"

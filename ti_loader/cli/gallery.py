@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ti_loader.cli import _options, _output
 from ti_loader.cli._advice import for_commands
-from ti_loader.cli.generate import _size
+from ti_loader.cli.generate import _seed, _size
 from ti_loader.errors import BadValueError
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ti_loader.gallery.collection import Gallery
     from ti_loader.gallery.drawing import Painter
     from ti_loader.gallery.exhibits import Exhibit
+    from ti_loader.registry import Registry
 
 _DRAWING_OPTIONS = ("prompt", "negative", "seed", "steps", "guidance", "size", "syntax")
 _STEPS = 25
@@ -52,10 +53,6 @@ def register(commands: _options.Commands) -> None:
     _options.add_registry(parser)
 
 
-def _seed(text: str) -> int:
-    return int(text) % 2**64
-
-
 def gallery(arguments: Any) -> None:
     """Write a page that shows what each embedding looks like."""
     from ti_loader.gallery.collection import Gallery
@@ -65,7 +62,9 @@ def gallery(arguments: Any) -> None:
     if not arguments.model and (given := [name for name in _DRAWING_OPTIONS if getattr(arguments, name) is not None]):
         raise BadValueError(f"--{given[0]} is for drawing, and there is no model to draw with. Give --model too.")
     page = page_in(arguments.output, force=arguments.force)
-    exhibits, problems = _collect(arguments)
+    has_registry = arguments.registry or arguments.namespace or not arguments.sources
+    registry = _options.open_registry(arguments) if has_registry else None
+    exhibits, problems = _collect(arguments.sources, registry, page.parent)
     negatives = _negatives(exhibits, arguments.negative or [])
     result = Gallery(page.parent, exhibits, problems)
     title = arguments.title or (name_of(arguments.sources[0]) if len(arguments.sources) == 1 else "Embeddings")
@@ -76,6 +75,8 @@ def gallery(arguments: Any) -> None:
         summary += f" · model: {name_of(arguments.model)} · each pair of pictures has the same prompt and seed"
     result.copy_previews()
     result.write(title, summary, force=arguments.force)
+    if registry:
+        result.forget_purged(registry.location)
     if painter:
         _draw(result, painter, page)
         result.write(title, summary)
@@ -91,14 +92,15 @@ def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def _collect(arguments: Any) -> tuple[list["Exhibit"], list["Problem"]]:
+def _collect(sources: list[str], registry: "Registry | None", folder: Path) -> tuple[list["Exhibit"], list["Problem"]]:
     from ti_loader.gallery.exhibits import from_registry, from_sources
+    from ti_loader.gallery.pictures import shelves_of
 
-    exhibits, problems = from_sources(arguments.sources)
-    if arguments.registry or arguments.namespace or not arguments.sources:
-        registry = _options.open_registry(arguments)
+    exhibits, problems = from_sources(sources)
+    if registry:
         versions, damaged = from_registry(registry)
-        if not versions and not damaged:
+        # A registry that this gallery has shown was emptied, and its cards must go. Any other is likely a typo.
+        if not versions and not damaged and not (folder / shelves_of(registry.location)).exists():
             raise BadValueError(f"The registry at {registry.location} is empty. Give a SOURCE, or another --registry.")
         exhibits, problems = exhibits + versions, problems + damaged
     return exhibits, [replace(problem, reason=for_commands(problem.reason)) for problem in problems]

@@ -1,19 +1,24 @@
 """`generate`."""
 
 import argparse
+import inspect
+import io
 import itertools
 import json
 import os
 import re
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ti_loader.cli import _options, _output
 from ti_loader.errors import BadValueError, NotFoundError, TILoaderError, needs_extra
+from ti_loader.storage.folder import local_path, write_file
 
 RECORD_KEY = "ti_loader"
 MAX_SIDE = 8192
+_SOFTWARE = 0x0131  # The EXIF tag that marks a picture of ours where no PNG text can.
 
 
 def register(commands: _options.Commands) -> None:
@@ -34,8 +39,9 @@ def register(commands: _options.Commands) -> None:
     _options.add_syntax(parser)
     parser.add_argument("--steps", type=_options.count, default=25, help="denoising steps (default: %(default)s)")
     parser.add_argument("--guidance", type=float, help="guidance scale (default: the pipeline's)")
-    parser.add_argument("--seed", type=int, default=0, help="(default: %(default)s)")
+    parser.add_argument("--seed", type=_seed, default=0, help="(default: %(default)s)")
     parser.add_argument("--output", type=Path, help="the picture's file (default: the first free image-N.png)")
+    parser.add_argument("--force", action="store_true", help="replace a file that `generate` did not write")
     _options.add_registry(parser)
 
 
@@ -46,6 +52,10 @@ def _size(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2] or match[1])
 
 
+def _seed(text: str) -> int:
+    return int(text) % 2**64
+
+
 def _lora(text: str) -> tuple[str, float]:
     match = re.fullmatch(r"(.+):(-?\d*\.?\d+)", text)
     return (match[1], float(match[2])) if match else (text, 1.0)
@@ -54,15 +64,11 @@ def _lora(text: str) -> tuple[str, float]:
 def generate(arguments: Any) -> None:
     """Draw a picture with a model and embeddings."""
     import torch
-    from PIL import Image, PngImagePlugin
 
     from ti_loader.cli._models import open_model
+    from ti_loader.gallery.drawing import TRUE_CFG_SCALE
 
-    numbered = (Path(f"image-{number}.png") for number in itertools.count(1))
-    output = arguments.output or next(path for path in numbered if not path.exists())
-    if Image.registered_extensions().get(output.suffix.lower()) not in Image.SAVE:
-        raise BadValueError(f"{output} does not name a picture format. End it with .png or .jpg.")
-    output.parent.mkdir(parents=True, exist_ok=True)
+    output = _checked_output(arguments.output, force=arguments.force)
     on_gpu = torch.cuda.is_available()
     pipe = open_model(arguments.model, dtype=torch.float16 if on_gpu else torch.float32)
     if arguments.embedding:
@@ -78,18 +84,45 @@ def generate(arguments: Any) -> None:
     given |= dict(zip(("width", "height"), arguments.size or (), strict=False))
     options = {name: value for name, value in given.items() if value is not None}
     options |= {"num_inference_steps": arguments.steps, "generator": torch.Generator().manual_seed(arguments.seed)}
-    text = PngImagePlugin.PngInfo()
-    text.add_text(RECORD_KEY, json.dumps(record))
-    _drawn(pipe.to("cuda" if on_gpu else "cpu"), record["prompt"], options).save(output, pnginfo=text)
+    if record["negative_prompt"] and "true_cfg_scale" in inspect.signature(pipe.__call__).parameters:
+        options["true_cfg_scale"] = TRUE_CFG_SCALE  # Without this, Flux ignores its negative prompt.
+    _write(_drawn(pipe.to("cuda" if on_gpu else "cpu"), record["prompt"], options), record, output)
     _output.say(f"Wrote {output}")
+
+
+def _checked_output(given: Path | None, *, force: bool) -> Path:
+    from PIL import Image
+
+    numbered = (Path(f"image-{number}.png") for number in itertools.count(1))
+    output = local_path(given or next(path for path in numbered if not path.exists()))
+    if Image.registered_extensions().get(output.suffix.lower()) not in Image.SAVE:
+        raise BadValueError(f"{output} does not name a picture format. End it with .png or .jpg.")
+    if force or not output.exists():
+        return output
+    with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(output) as earlier:
+        if RECORD_KEY in earlier.info or earlier.getexif().get(_SOFTWARE) == RECORD_KEY:
+            return output
+    raise BadValueError(f"{output} exists, and `generate` has not marked it. Choose another output, or pass --force.")
+
+
+def _write(picture: Any, record: dict[str, Any], output: Path) -> None:
+    from PIL import Image, PngImagePlugin
+
+    kind, buffer = Image.registered_extensions()[output.suffix.lower()], io.BytesIO()
+    (text := PngImagePlugin.PngInfo()).add_text(RECORD_KEY, json.dumps(record))
+    (exif := Image.Exif())[_SOFTWARE] = RECORD_KEY
+    picture.save(buffer, kind, **({"pnginfo": text} if kind == "PNG" else {"exif": exif}))
+    write_file(output, buffer.getvalue(), durable=False)
 
 
 def _drawn(pipe: Any, prompt: str, options: dict[str, Any]) -> Any:
     try:
         return pipe(prompt=prompt, **options).images[0]
-    except ValueError as error:
-        if isinstance(error, TILoaderError) or "`height`" not in str(error):
-            raise
+    except TILoaderError:
+        raise
+    except ValueError as error:  # This is how diffusers refuses a size, a number of steps or a missing input.
+        if "`height`" not in str(error):
+            raise BadValueError(f"This model cannot draw from a prompt with these settings. ({error})") from error
         raise BadValueError(f"This model cannot draw at that size. Choose another --size. ({error})") from error
 
 

@@ -32,7 +32,8 @@ class Gallery:
     """
 
     def __init__(self, folder: Path, exhibits: Sequence[Exhibit], problems: Sequence[Problem]) -> None:
-        self.folder, self.exhibits, self.problems = folder, exhibits, list(problems)
+        self.folder, self.exhibits = folder, exhibits
+        self.problems = dict.fromkeys(problems)  # An ordered set: the embeddings of one file may share a problem.
         self.duplicates = find_duplicates([exhibit.embedding for exhibit in exhibits])
         self._models = [families_of(exhibit.embedding) for exhibit in exhibits]
         self._nearest: list[list[list[str]] | None] = [None] * len(exhibits)
@@ -90,7 +91,7 @@ class Gallery:
 
     def _report(self, index: int, note: str, kind: str, reason: str) -> None:
         self._notes.setdefault(index, note)
-        self.problems.append(Problem(self.exhibits[index].name, kind, reason))
+        self.problems[Problem(self.exhibits[index].name, kind, reason)] = None
 
     def _pictures(self, index: int) -> list[Picture]:
         if index in self._previews:
@@ -108,7 +109,7 @@ class Gallery:
         cards = [self._card(index, badges.get(index, [])) for index in order]
         groups = [Group(_DUPLICATES[g.kind][0], [places[index] for index in g.members]) for g in self.duplicates]
         return write_page(
-            self.folder, title, cards, summary=summary, groups=groups, problems=self.problems, force=force
+            self.folder, title, cards, summary=summary, groups=groups, problems=list(self.problems), force=force
         )
 
     def _card(self, index: int, badges: Sequence[str]) -> Card:
@@ -120,6 +121,10 @@ class Gallery:
             badges=badges,
             note=self._notes.get(index, "No preview"),
         )
+
+    def forget_purged(self, registry: str) -> None:
+        """Remove the pictures of the versions that the registry at this location no longer shows."""
+        pictures.keep_shelves(self.folder, registry, {exhibit.shelf for exhibit in self.exhibits})
 
     def prune(self) -> None:
         """Remove the pictures of earlier runs that the page does not show."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from tqdm.auto import tqdm
+from transformers import PreTrainedTokenizerBase
 
 from ti_loader.embedding import Embedding
 from ti_loader.errors import BadValueError
@@ -25,7 +26,8 @@ PROMPTS = ("a photo of {}", "a portrait of a person, {}")
 NEGATIVE_PROMPTS = PROMPTS[1:]  # Without the trigger, the first has no subject.
 # Each embedding is drawn under this trigger. Its own may be a word of the prompt, or hold brackets that are markup.
 _STAND_IN = "<ti-loader-exhibit>"
-_TRUE_CFG_SCALE = 4.0
+TRUE_CFG_SCALE = 4.0
+_MARKUP = re.compile(r"embedding:\{\}|\(\{\}(:[-\d. ]+)?\)|\[\{\}\]")
 
 
 @dataclass(frozen=True)
@@ -82,11 +84,11 @@ class Painter:
         return jobs
 
     def _job(self, prompt: str, seed: int, exhibit: Exhibit | None, negative: bool) -> Job:
-        embedding, trigger, shown = None, "", ""
+        embedding, trigger, shown, shelf = None, "", "", None
         if exhibit:
-            embedding, shown = exhibit.embedding, exhibit.trigger
+            embedding, shown, shelf = exhibit.embedding, exhibit.trigger, exhibit.shelf
             # An encoder that gets no vectors reads the trigger as text, so then its spelling is part of the look.
-            trigger = embedding.trigger if len(embedding.vectors) < len(self.slots) else _STAND_IN
+            trigger = _apart(embedding.trigger, prompt) if len(embedding.vectors) < len(self.slots) else _STAND_IN
         call: dict[str, Any] = {**self.brief.options, "prompt": _filled(prompt, "" if negative else trigger)}
         caption = _filled(prompt, "" if negative else shown)
         if negative:
@@ -95,12 +97,12 @@ class Painter:
         vectors = embedding and (embedding.digest, embedding.shapes, embedding.encoders)
         inputs = json.dumps([self._model, self.brief.syntax, call, seed, vectors], sort_keys=True)
         label = "without" if not exhibit else "as negative" if negative else "with"
-        picture = Picture(pictures.file_for(inputs.encode()), label, f"{caption} · seed {seed}")
+        picture = Picture(pictures.file_for(inputs.encode(), shelf), label, f"{caption} · seed {seed}")
         return Job(picture, call, seed, trigger, embedding)
 
     def _negative_side(self, trigger: str) -> dict[str, Any]:
         if "true_cfg_scale" in self._parameters:  # Without this, Flux ignores its negative prompt.
-            return {"negative_prompt": trigger, "true_cfg_scale": _TRUE_CFG_SCALE}
+            return {"negative_prompt": trigger, "true_cfg_scale": TRUE_CFG_SCALE}
         if self.brief.options.get("guidance_scale", 2) <= 1:
             raise BadValueError("A guidance of 1 or less ignores the negative prompt. Give a higher --guidance.")
         return {"negative_prompt": trigger} if trigger else {}
@@ -130,22 +132,37 @@ class Painter:
         return pipe(**job.call, generator=torch.Generator().manual_seed(job.seed)).images[0]
 
 
+def _apart(trigger: str, prompt: str) -> str:
+    """The trigger, in brackets if it would also fire on a word of the prompt."""
+    return f"<{trigger}>" if re.search(rf"(?<!\w){re.escape(trigger)}(?!\w)", prompt, re.IGNORECASE) else trigger
+
+
 def _filled(prompt: str, trigger: str) -> str:
     """The prompt with the trigger at `{}`, or else at its end. With no trigger, the gap and its comma are closed."""
     if PLACE not in prompt:
         return ", ".join(filter(None, [prompt, trigger]))
     if trigger:
         return prompt.replace(PLACE, trigger)
-    emptied = re.sub(r"\(\{\}(:[\d. ]+)?\)|\{\}", "", prompt)
+    while _MARKUP.search(prompt):
+        prompt = _MARKUP.sub(PLACE, prompt)
+    emptied = prompt.replace(PLACE, "")
     return " ".join(re.sub(r",\s*,", ",", emptied).split()).replace(" ,", ",").strip(", ")
 
 
 def _fingerprint(pipe: Any) -> str:
-    """A hash of the weights and the scheduler. So a model that only moved keeps its pictures."""
-    settings = {name: value for name, value in pipe.scheduler.config.items() if not name.startswith("_")}
-    names = [type(pipe).__name__, type(pipe.scheduler).__name__]
-    digest = hashlib.sha256(json.dumps([names, settings], sort_keys=True, default=str).encode())
-    for _, part in sorted(pipe.components.items()):
+    """A hash of the weights and the settings. So a model that only moved keeps its pictures."""
+    digest = hashlib.sha256()
+    for _, part in [("", pipe), *sorted(pipe.components.items())]:
+        digest.update(json.dumps([type(part).__name__, _settings_of(part)], sort_keys=True, default=str).encode())
         for tensor in part.parameters() if isinstance(part, torch.nn.Module) else ():
             digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def _settings_of(part: Any) -> object:
+    """What shapes a part's results besides its weights. Its path and its library's version do not."""
+    if isinstance(part, PreTrainedTokenizerBase):
+        return part.get_vocab(), part.pad_token, part.model_max_length
+    config = getattr(part, "config", {})
+    settings = config if isinstance(config, Mapping) else config.to_dict()
+    return {name: value for name, value in settings.items() if not name.startswith(("_", "transformers_version"))}

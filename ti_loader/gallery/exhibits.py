@@ -1,7 +1,9 @@
 """What a gallery shows: the embeddings of files or of a registry, with the previews and texts that lie beside them."""
 
+import codecs
 import os
 import posixpath
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,6 +14,7 @@ from ti_loader.embedding import Embedding
 from ti_loader.errors import AccessError, BadValueError, NotFoundError, TILoaderError, UnavailableError
 from ti_loader.formats.refusals import Kind
 from ti_loader.gallery.page import Problem
+from ti_loader.gallery.pictures import shelves_of
 from ti_loader.registry import Registry, Version
 from ti_loader.sources import Item, Skipped, read_sources
 from ti_loader.storage import Blob, open_blob
@@ -23,11 +26,17 @@ _PREVIEWS = [
 ]
 _DESCRIPTIONS = [".description.txt", ".txt"]
 _MAX_DESCRIPTION = 4000  # Characters.
+_MAX_DESCRIPTION_BYTES = 4 * (_MAX_DESCRIPTION + 2)
 
 
 @dataclass(frozen=True)
 class Exhibit:
-    """An embedding with what surrounds it. `name` tells it from the others, and shows no more of a path than needed."""
+    """An embedding with what surrounds it.
+
+    Attributes:
+        name: What tells it from the others. It shows no more of a path than is needed for that.
+        shelf: For a registry's version, the folder of its pictures.
+    """
 
     name: str
     embedding: Embedding
@@ -38,6 +47,7 @@ class Exhibit:
     badges: Sequence[str] = ()
     details: Mapping[str, str] = field(default_factory=dict)
     preview: Blob | None = None
+    shelf: str | None = None
 
 
 def path_below(source: str, item: Item) -> str:
@@ -60,13 +70,13 @@ def from_sources(sources: Sequence[str]) -> tuple[list[Exhibit], list[Problem]]:
     exhibits: list[Exhibit] = []
     problems: list[Problem] = []
     seen = set()
-    for source in sources:
+    for source, tail in zip(sources, _tails(sources), strict=True):
         root = open_blob(source)
         try:
             items = read_sources(source).items
         except BadValueError as error:
             items = [Item(root.location, [], error=error)]
-        prefix = "" if len(sources) == 1 or items[0].named else f"{name_of(source)}/"
+        prefix = "".join(f"{part}/" for part in (tail[:-1] if len(sources) == 1 or items[0].named else tail))
         names = {}
         for item in items:
             if (identity := identity_of(item.source)) not in seen:
@@ -79,7 +89,21 @@ def from_sources(sources: Sequence[str]) -> tuple[list[Exhibit], list[Problem]]:
 
 def name_of(source: str) -> str:
     """The last part of a path or an address."""
-    return os.path.basename(source.rstrip("/") if "://" in source else os.path.abspath(source))
+    return _parts_of(source)[-1]
+
+
+def _parts_of(source: str) -> tuple[str, ...]:
+    return tuple(source.rstrip("/").split("/") if "://" in source else os.path.abspath(source).split(os.sep))
+
+
+def _tails(sources: Sequence[str]) -> list[tuple[str, ...]]:
+    """The fewest last parts of each source that tell it from the others. Many folders are called `embeddings`."""
+    paths = list(map(_parts_of, sources))
+    counts = Counter(path[start:] for path in set(paths) for start in range(len(path)))
+    return [
+        next((path[start:] for start in reversed(range(len(path))) if counts[path[start:]] == 1), path)
+        for path in paths
+    ]
 
 
 def problem_of(name: str, location: str, error: Exception) -> Problem:
@@ -90,12 +114,16 @@ def problem_of(name: str, location: str, error: Exception) -> Problem:
 
 def _with_side_files(root: Blob, items: Mapping[str, Item]) -> list[Exhibit]:
     is_folder = any(not item.named for item in items.values())
-    listing = {blob.location.lower(): blob for blob in root.files()} if is_folder else None
+    stems = {os.path.splitext(item.source)[0] for item in items.values()}
+    listing = defaultdict(list)
+    for blob in root.files() if is_folder else ():
+        listing[blob.location.lower()].append(blob)
 
     def beside(item: Item, endings: Sequence[str]) -> Blob | None:
-        if listing is not None:
-            stem = os.path.splitext(item.source)[0].lower()
-            return next((listing[stem + ending] for ending in endings if stem + ending in listing), None)
+        if is_folder:  # Case plays no part, unless it tells two embeddings apart.
+            stem = os.path.splitext(item.source)[0]
+            near = ((b, b.location[: -len(end)]) for end in endings for b in listing.get((stem + end).lower(), ()))
+            return next((blob for blob, own in near if own == stem or own not in stems), None)
         for ending in endings:
             with suppress(NotFoundError, AccessError):
                 (blob := root.sibling(os.path.splitext(root.name)[0] + ending)).fetch(0, 1)
@@ -124,11 +152,21 @@ def _with_side_files(root: Blob, items: Mapping[str, Item]) -> list[Exhibit]:
 
 def _text_of(blob: Blob | None) -> str:
     try:
-        data = blob.fetch(0, 4 * _MAX_DESCRIPTION + 4)[0] if blob else b""
+        data = blob.fetch(0, _MAX_DESCRIPTION_BYTES)[0] if blob else b""
     except (NotFoundError, AccessError):
         return ""
-    text = "\n".join(ftfy.guess_bytes(data)[0].lstrip("\ufeff").splitlines()).strip()
+    text = "\n".join(_decoded(data).lstrip("\ufeff").splitlines()).strip()
     return text if len(text) <= _MAX_DESCRIPTION else text[:_MAX_DESCRIPTION] + "…"
+
+
+def _decoded(data: bytes) -> str:
+    """The start of a text file. It may end in the middle of a letter, which says nothing of its encoding."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "replace")
+    try:
+        return codecs.getincrementaldecoder("utf-8")().decode(data, final=len(data) < _MAX_DESCRIPTION_BYTES)
+    except UnicodeDecodeError:
+        return ftfy.guess_bytes(data)[0]
 
 
 def from_registry(registry: Registry) -> tuple[list[Exhibit], list[Problem]]:
@@ -165,4 +203,5 @@ def _exhibit_of(registry: Registry, version: Version, *, is_latest: bool) -> Exh
         description=version.description or "",
         badges=["latest"] * is_latest + list(version.aliases),
         details={"Published": version.time},
+        shelf=f"{shelves_of(registry.location)}/{embedding.digest[:16]}",
     )

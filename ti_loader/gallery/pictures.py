@@ -2,8 +2,10 @@
 
 import hashlib
 import io
+import os
 import re
 from collections.abc import Container
+from contextlib import suppress
 from pathlib import Path
 
 from PIL import Image, ImageOps
@@ -15,14 +17,19 @@ from ti_loader.storage import Blob
 from ti_loader.storage.folder import write_file
 
 _FOLDER = "pictures"
-_OURS = re.compile(r"ti-[0-9a-f]{32}\.jpg")
+_OURS = re.compile(r"ti-[0-9a-f]{32}\.jpg|\.[0-9a-f]{32}\.part")  # The second is what a kill leaves of one.
 _PREVIEW_SIDE = 768
 _PREVIEW_FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF")
 
 
-def file_for(inputs: bytes) -> str:
-    """A picture's path from the gallery's folder."""
-    return f"{_FOLDER}/ti-{hashlib.sha256(inputs).hexdigest()[:32]}.jpg"
+def file_for(inputs: bytes, shelf: str | None = None) -> str:
+    """A picture's path from the gallery's folder. `shelf` is a folder of its own."""
+    return f"{shelf or _FOLDER}/ti-{hashlib.sha256(inputs).hexdigest()[:32]}.jpg"
+
+
+def shelves_of(registry: str) -> str:
+    """The folder for the registry at that location. It holds a shelf for each version, which a purge can empty."""
+    return f"{_FOLDER}/registry-{hashlib.sha256(os.fsencode(registry.rstrip('/'))).hexdigest()[:12]}"
 
 
 def save(picture: Image.Image, path: Path) -> None:
@@ -60,6 +67,21 @@ def _small(data: bytes, location: str) -> Image.Image:
 
 def prune(folder: Path, used: Container[str]) -> None:
     """Remove the pictures that a gallery made and no longer shows."""
-    for path in (folder / _FOLDER).glob("*"):
-        if _OURS.fullmatch(path.name) and f"{_FOLDER}/{path.name}" not in used:
+    for shelf in (folder / _FOLDER, *folder.glob(f"{_FOLDER}/registry-*/*/")):
+        _clear(folder, shelf, used)
+
+
+def keep_shelves(folder: Path, registry: str, kept: Container[str | None]) -> None:
+    """Note that the gallery shows this registry, and remove the pictures of the versions that it no longer has."""
+    (shelves := folder / shelves_of(registry)).mkdir(parents=True, exist_ok=True)
+    for shelf in shelves.glob("*/"):
+        if shelf.relative_to(folder).as_posix() not in kept:
+            _clear(folder, shelf, ())
+            with suppress(OSError):  # It stays if somebody has put a file there.
+                shelf.rmdir()
+
+
+def _clear(folder: Path, shelf: Path, used: Container[str]) -> None:
+    for path in shelf.glob("*"):
+        if _OURS.fullmatch(path.name) and path.relative_to(folder).as_posix() not in used:
             path.unlink()

@@ -83,8 +83,9 @@ class CapturedSession(Session):
         inputs["input_ids"] = np.concatenate([np.roll(probe["input_ids"], row, axis=1) for row in range(size)])
         inputs[LEARNED] = probe[LEARNED]
         names = [name for name in self.shapes if not name.startswith("hidden_states")] or list(self.shapes)[-1:]
-        expected = self._session.run(names, inputs, _run_options(_UNCAPTURED))
-        found = self._replay(inputs, names)
+        found, capture = self._replay(inputs, names), self._captures[size]
+        self._session.run_with_iobinding(capture.binding, _run_options(_UNCAPTURED))
+        expected = self._read(capture, names, size)
         return relative_error(dict(zip(names, found, strict=True)), dict(zip(names, expected, strict=True)))
 
     def _padded(self, inputs: Arrays, size: int) -> Arrays:
@@ -107,6 +108,9 @@ class CapturedSession(Session):
         for name, value in self._padded(inputs, size).items():
             capture.inputs[name].update_inplace(value)
         self._session.run_with_iobinding(capture.binding, capture.options)
+        return self._read(capture, names, count)
+
+    def _read(self, capture: _Capture, names: Sequence[str], count: int) -> list[Array]:
         found = dict(zip(self.shapes, capture.binding.get_outputs(), strict=True))
         return [found[name].numpy()[:count].copy() for name in names]
 

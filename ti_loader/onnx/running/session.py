@@ -85,8 +85,12 @@ def _options(device: Device) -> ort.SessionOptions:
     return options
 
 
-def _provider(device: Device, capture: bool) -> tuple[str, dict[str, int]]:
+def _provider(device: Device, capture: bool) -> tuple[str, dict[str, object]]:
     if device.kind == "cpu":
         return "CPUExecutionProvider", {}
-    settings = {"device_id": device.number, "enable_cuda_graph": int(capture)}
-    return CUDA, settings | {"use_tf32": 0, "sdpa_kernel": _ATTENTION_KERNELS}
+    settings: dict[str, object] = {"device_id": device.number, "enable_cuda_graph": int(capture)}
+    return CUDA, settings | {
+        "use_tf32": 0,
+        "sdpa_kernel": _ATTENTION_KERNELS,
+        "arena_extend_strategy": "kSameAsRequested",
+    }

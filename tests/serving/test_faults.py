@@ -56,6 +56,8 @@ def test_while_the_store_hangs_or_refuses_cached_and_plain_prompts_are_answered(
             proxy.fault = lambda _: release.wait(120) and None
             try:
                 time.sleep(0.2)
+                cold = [connected(url, raw_request("<unseen>")) for _ in range(8)]
+                eventually(lambda: metrics(url)["ti_loader_queue_length"] == len(cold))
                 replies = list(pool.map(Client(url), ["<cat@1>", "dog"] * 100))
                 assert metrics(url)["ti_loader_stale_answers_total"] == 100
             finally:
@@ -126,3 +128,27 @@ def test_a_request_that_breaks_the_encoder_fails_alone(exported, tmp_path, fault
             (tmp_path / "next").replace(fault)
         assert [call.result().status for call in calls] == [200, 200, 200, 500, 200, 200]
         assert post(url, "f").status == 200
+
+
+def test_the_queue_is_bounded_and_drops_callers_that_have_left(exported, tmp_path, fault):
+    with encoder_server(exported, "--registry", tmp_path, "--max-queue", 4, FAULT_FILE=fault) as (url, _):
+        fault.write_text("wait")
+        with ExitStack() as callers:
+            for number in range(1, 5):
+                callers.enter_context(connected(url, raw_request(f"cat {number}")))
+                eventually(lambda number=number: metrics(url)["ti_loader_queue_length"] == number)
+            assert post(url, "dog").status == 503
+        eventually(lambda: metrics(url).get("ti_loader_requests_total499") == 3)
+        fault.write_text("")
+        assert post(url, "dog").status == 200
+        assert metrics(url)["ti_loader_encoder_seconds_count"] == 2
+
+
+def test_unknown_names_end_a_requests_fetching_and_a_denial_is_logged(exported, s3, tmp_path):
+    with encoder_server(exported, "--registry", s3.uri, log=tmp_path / "log") as (url, _):
+        s3.proxy.requests.clear()
+        assert post(url, " ".join(f"<n{number}>" for number in range(200))).status == 404
+        assert len(s3.proxy.requests) <= 8
+        s3.proxy.fault = lambda _: Reply(403, b"<Error><Code>AccessDenied</Code></Error>")
+        assert [post(url, "<cat>").status for _ in range(3)] == [404] * 3
+    assert s3.name in (tmp_path / "log").read_text()

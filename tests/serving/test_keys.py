@@ -2,6 +2,7 @@ import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import urllib3
 
@@ -120,3 +121,33 @@ def test_tenants_take_turns_at_the_encoder(exported, options, fault):
             eventually(lambda: metrics(url, "r")["ti_loader_queue_length"] == len(calls))
         fault.write_text("")
         assert [call.result().headers["X-Batch-Size"] for call in calls] == ["1", "2", "2", "2", "1", "2"]
+
+
+def test_one_tenants_long_requests_hold_up_nobody_else(exported, options):
+    with encoder_server(exported, *options) as (url, _), ThreadPoolExecutor(12) as pool:
+        flood = [pool.submit(post, url, "(a)" * 20_000, "a", syntax="comfy") for _ in range(12)]
+        eventually(lambda: metrics(url, "r")["ti_loader_queue_length"] >= 8)
+        assert [post(url, prompt, "z").status for prompt in ("a cat", "a cat, " * 200)] == [200, 200]
+        assert not all(call.done() for call in flood)
+        assert {call.result().status for call in flood} == {400}
+
+
+def test_the_cache_does_not_tell_one_tenant_what_another_has_asked(exported, options):
+    with encoder_server(exported, *options) as (url, _):
+        misses = []
+        for key in "aaz":
+            post(url, "a secret", key)
+            misses.append(metrics(url, key)["ti_loader_cache_misses_totalresults"])
+        assert misses == [2, 2, 3]
+
+
+def test_a_key_is_revoked_although_the_first_read_of_the_new_file_failed(exported, options, tmp_path):
+    with encoder_server(exported, *options, log=tmp_path / "log") as (url, process):
+        client, server = Client(url, api_key="a"), psutil.Process(process.pid)
+        client("a cat")
+        limits = server.rlimit(psutil.RLIMIT_NOFILE)
+        server.rlimit(psutil.RLIMIT_NOFILE, (3, limits[1]))
+        write_keys(options[-1], z="zeta")
+        client("a cat")
+        server.rlimit(psutil.RLIMIT_NOFILE, limits)
+        assert post(url, "a cat", "a").status == 401

@@ -88,6 +88,7 @@ BAD = [
     ({"prompt": "a", "clip_skip": 99}, 400, "clip_skip"),
     ({"prompt": "a" * 70_000}, 413, "at most 65,536 bytes"),
     ({"prompt": ["a"] * 33}, 400, "limit is 64"),
+    ({"prompt": "(a)" * 20_000, "syntax": "comfy"}, 400, "at least 65 windows, and the limit is 64"),
     ({"prompt": "<big>" * 33}, 400, "limit is 64"),
     ({"prompt": "<baked>" * 257}, 400, "at most 256 triggers"),
     ({"prompt": "<toys>"}, 404, "<toys> is not in the registry"),
@@ -141,7 +142,8 @@ def test_a_slow_read_holds_up_only_its_requests_and_the_queue_is_bounded(served)
             slow.append(pool.submit(served.client, "<slow>"))
             wait_until_queued(QUEUE)
             with pytest.raises(ConnectionError, match=r"503.*waiting already"):
-                served.client("a cat")
+                served.client("<slow>")
+            assert served.client("<toy>").versions == {"toy": 2}
         finally:
             release.set()
     assert [call.result().versions for call in slow] == [{"slow": 1}] * QUEUE
@@ -179,6 +181,25 @@ def test_every_family_and_every_kind_of_token_is_read_as_by_the_pipeline(family,
             wanted = encode(pipe, prompt, negative, clip_skip=skip, do_classifier_free_guidance=True)
             found = Client(url)(prompt, negative, syntax=syntax, clip_skip=skip)
             assert_same(dict(found), dict(zip(NAMES, wanted, strict=False)), 5e-5)
+
+
+def test_a_token_of_diffusers_own_loader_is_no_reference(tmp_path):
+    (pipe := pipeline()).load_textual_inversion(vectors(2), "<cat-toy>")
+    export(pipe, tmp_path / "export")
+    (registry := Registry(tmp_path / "registry")).publish(vectors(3, seed=1), "cat-toy")
+    attach(pipe).use_textual_inversion_registry(registry)
+    with encoder_server(tmp_path / "export", "--registry", registry.location) as (url, _):
+        for prompt, rows in (("a <cat-toy>", vectors(2)), ("a <cat-toy@1>", vectors(3, seed=1))):
+            assert_same([Client(url)(prompt)["prompt_embeds"], *encode(pipe, prompt)], expected("a", rows) * 2, 2e-5)
+
+
+def test_an_offer_of_http_2_is_ignored(served):
+    headers = {"X-API-Key": KEY, "Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    assert urllib3.request("POST", f"{served.url}/encode", json={"prompt": "a"}, headers=headers).status == 200
+
+
+def test_the_client_takes_a_key_as_it_is_read_from_a_file(served):
+    assert Client(served.url, api_key=f"{KEY}\n")("<toy@1>").versions == {"toy@1": 1}
 
 
 def test_an_export_of_format_1_is_served(tmp_path):

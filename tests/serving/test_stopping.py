@@ -65,7 +65,7 @@ def test_an_encoder_that_fails_for_good_makes_the_server_unhealthy_and_then_exit
     assert "illegal memory access" in (tmp_path / "log").read_text()
 
 
-@pytest.mark.parametrize("victim", ["parent", "worker", "encoder"])
+@pytest.mark.parametrize("victim", ["parent", "worker", "encoder", "stopped worker"])
 def test_when_one_process_ends_they_all_do(victim, exported, tmp_path, fault):
     options = "--registry", tmp_path, "--workers", 2
     with encoder_server(exported, *options, FAULT_FILE=fault, log=tmp_path / "log") as (url, process):
@@ -75,6 +75,8 @@ def test_when_one_process_ends_they_all_do(victim, exported, tmp_path, fault):
         if victim == "encoder":
             fault.write_text("fail")
             assert post(url, "a cat").status == 503
+        elif victim == "stopped worker":
+            next(child for child in family if child.net_connections()).terminate()
         else:
             (process if victim == "parent" else next(child for child in family if child.net_connections())).kill()
         assert process.wait(60) == (-signal.SIGKILL if victim == "parent" else 1)

@@ -13,7 +13,7 @@ from transformers import BatchEncoding
 
 from ti_loader.errors import BadValueError
 from ti_loader.pipeline import patches
-from ti_loader.pipeline.vocabulary import LOCK, Vocabulary
+from ti_loader.pipeline.vocabulary import LOCK, Vocabulary, words_of
 from ti_loader.prompts.calls import vectors_lost
 from ti_loader.prompts.lexicon import FIRST_PRIVATE_ID, Entry, Use, split
 from ti_loader.prompts.syntax import has_markup
@@ -40,11 +40,12 @@ def carried_uses(text: str, vocabulary: Vocabulary) -> list[Use] | None:
     return text.uses if isinstance(text, Expanded) and text.vocabulary is vocabulary else None
 
 
-def uses_in(text: str, vocabulary: Vocabulary, shuffle: bool, proportion: float) -> list[Use]:
+def uses_in(text: str, tokenizer: object, shuffle: bool, proportion: float) -> list[Use]:
     """The uses in a text. Each keeps its first `1 + floor(N * proportion)` rows, which are shuffled if asked."""
+    vocabulary = Vocabulary.of(tokenizer)
     uses = carried_uses(text, vocabulary)
     if uses is None:
-        uses = vocabulary.resolve(typed(text), vocabulary.find(typed(text)), {})
+        uses = vocabulary.resolve(typed(text), vocabulary.find(typed(text)), words_of(tokenizer), {})
     if not shuffle and proportion == 1:
         return uses
     if not isinstance(proportion, int | float) or not 0 <= proportion <= 1:
@@ -132,7 +133,7 @@ class Tokenising:
     def _spelt(self, wanted: list[int], text: str) -> str:
         """Spell a text's vectors as tokens. `wanted` gains the id for each such token and each typed stand-in."""
         pieces = []
-        for piece in split(typed(text), uses_in(text, self.vocabulary, *self.sampling)):
+        for piece in split(typed(text), uses_in(text, self.tokenizer, *self.sampling)):
             if isinstance(piece, str):
                 wanted += [-1] * piece.count(self.stand_in)
                 pieces.append(_disarmed(piece))

@@ -9,7 +9,7 @@ from ti_loader.errors import BadValueError
 from ti_loader.pipeline import changes, expansion, patches
 from ti_loader.pipeline.models import execution_device, trunk
 from ti_loader.pipeline.slots import Slot
-from ti_loader.pipeline.vocabulary import LOCK, Vocabulary
+from ti_loader.pipeline.vocabulary import LOCK
 from ti_loader.prompts import calls
 from ti_loader.prompts.calls import EMPTY, Batch, Reader
 from ti_loader.prompts.conditioning import Encoded
@@ -46,7 +46,7 @@ def readers_for(
     for slot, loaded in zip(slots, found, strict=True):
         own = slot.vocabulary
         uses = {
-            text: expansion.carried_uses(text, own) or _located(given[text], syntax, uses, own, versions)
+            text: expansion.carried_uses(text, own) or _located(given[text], syntax, uses, slot, versions)
             for text, uses in loaded.items()
         }
         length = t5_length if t5_length and slot.role.kind == "t5" else slot.tokenizer.model_max_length
@@ -55,9 +55,10 @@ def readers_for(
     return readers
 
 
-def _located(text: str, syntax: Syntax, loaded: list[Use], own: Vocabulary, versions: dict[str, Version]) -> list[Use]:
-    uses = own.resolve(syntax.unescaped(text), loaded, versions)
-    return located(text, syntax, uses, lambda other: own.resolve(other, own.find(other), versions))
+def _located(text: str, syntax: Syntax, loaded: list[Use], slot: Slot, versions: dict[str, Version]) -> list[Use]:
+    own, words = slot.vocabulary, slot.words
+    uses = own.resolve(syntax.unescaped(text), loaded, words, versions)
+    return located(text, syntax, uses, lambda other: own.resolve(other, own.find(other), words, versions))
 
 
 def _refuse_halves(readers: Sequence[Reader]) -> None:

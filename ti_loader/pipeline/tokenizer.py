@@ -83,7 +83,9 @@ class MultiTokenMixin(_Base):  # type: ignore[misc,valid-type]
             Text that tokenises like the original. The same characters in a plain `str` reach no vector.
         """
         own, sampling = Vocabulary.of(self), (vector_shuffle, prop_tokens_to_load)
-        return expansion.each_text(text, lambda one: expansion.expand(one, expansion.uses_in(one, own, *sampling), own))
+        return expansion.each_text(
+            text, lambda one: expansion.expand(one, expansion.uses_in(one, self, *sampling), own)
+        )
 
     def __call__(
         self,

@@ -99,13 +99,13 @@ class Vocabulary:
         with LOCK:
             return lexicon.find(text, self.lexicons())
 
-    def resolve(self, text: str, uses: list[Use], versions: dict[str, Version]) -> list[Use]:
+    def resolve(self, text: str, uses: list[Use], words: Words, versions: dict[str, Version]) -> list[Use]:
         """Add the text's registry references to what `find` gave. This may wait for the registry."""
         chain = self.chain
         loaded = [own.lexicon for own in chain]
         if found := next(own.references for own in chain if not own.has_parents_registry):
             try:
-                uses = found[0].added_to(text, uses, found[1], versions)
+                uses = found[0].added_to(text, uses, words, found[1], versions)
             except NotFoundError:
                 scopes.refuse_out_of_reach(text, uses, loaded)
                 raise

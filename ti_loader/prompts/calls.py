@@ -26,6 +26,7 @@ class Reader(NamedTuple):
         length: How many positions its windows have.
         uses: The triggers that it finds in each text of the call.
         typed: Each text as it was typed. It differs if the tokenizer has replaced its triggers since.
+        max_windows: The most that one prompt may take.
     """
 
     role: Role
@@ -34,6 +35,7 @@ class Reader(NamedTuple):
     syntax: Syntax
     uses: Mapping[str, Sequence[Use]]
     typed: Mapping[str, str]
+    max_windows: int = MAX_WINDOWS
 
     @property
     def is_needed(self) -> bool:
@@ -51,6 +53,7 @@ class Reader(NamedTuple):
             self.syntax,
             self.words,
             self.room if many_windows else None,
+            self.max_windows,
         )
 
 

@@ -54,22 +54,29 @@ def check_text(text: str) -> None:
         raise BadValueError(f"The prompt {text!r:.60} is not valid Unicode. Check how it was read.")
 
 
-def plan_prompt(text: str, uses: Sequence[Use], syntax: Syntax, words: Words, room: int | None) -> Plan:
+def plan_prompt(
+    text: str, uses: Sequence[Use], syntax: Syntax, words: Words, room: int | None, max_windows: int
+) -> Plan:
     """Plan a text in which `uses` were found. A window holds `room` tokens, or with None any number."""
     check_text(text)
     if (vectors := sum(len(use.rows) for use in uses)) > MAX_VECTORS:
         raise BadValueError(f"A prompt has {vectors:,} vectors, and the limit is {MAX_VECTORS:,}. Shorten it.")
-    parts = parts_of(text, uses, syntax)
-    # T5, which has no start token, has no windows for BREAK to end.
-    runs = [_run(part, syntax, words) for part in parts if part.content or (part.content is None and words.start)]
+    runs, tokens = [], 0
+    for part in parts_of(text, uses, syntax):
+        # T5, which has no start token, has no windows for BREAK to end.
+        if part.content or (part.content is None and words.start):
+            runs.append(run := _run(part, syntax, words))
+            tokens += len(run.tokens or ())
+            if room and tokens > room * max_windows:
+                break  # It is refused below, whatever the rest holds.
     if room is None:
         rows = packing.unlimited(runs)
     elif syntax.tool == "a1111":
         rows = packing.a1111(runs, room, words.ids(",")[0])
     else:
         rows = packing.comfy(runs, room) if syntax.tool == "comfy" else packing.plain(runs, room)
-    if len(rows) > MAX_WINDOWS:
-        raise BadValueError(f"A prompt takes {len(rows)} windows, and the limit is {MAX_WINDOWS}. Shorten it.")
+    if len(rows) > max_windows:
+        raise BadValueError(f"A prompt takes at least {len(rows)} windows, and the limit is {max_windows}. Shorten it.")
     return Plan(text, uses, [Window(*zip(*row, strict=True)) for row in rows])
 
 

@@ -53,6 +53,10 @@ class Words:
         tokens = [self._added_names.get(token) or self._tokenizer.id_to_token(token) or "" for token in ids]
         return str(self._tokenizer.decoder.decode(tokens)).replace("</w>", " ").strip()
 
+    def is_added(self, text: str) -> bool:
+        """Whether this is a token that was added to the vocabulary, as diffusers' own loader does."""
+        return text.lower() in self._added_keys
+
     def is_word(self, key: str) -> bool:
         """Whether the vocabulary has this text as one token."""
         pieces = self._tokenizer.pre_tokenizer.pre_tokenize_str(key)

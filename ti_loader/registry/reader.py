@@ -56,11 +56,13 @@ class Reader:
                 raise
             raise self.unknown(Address(namespace, reference.name), _reach(namespace)) from None
 
-    def at_hand(self, namespace: str | None, reference: Reference) -> Version | None:
+    def at_hand(self, namespace: str | None, reference: Reference, *, any_age: bool = False) -> Version | None:
         """What `resolve` would give, if it needs no request and no disk for that."""
         since = time.monotonic() - self.records.refresh_seconds
         for own in _reach(namespace):
-            if not (seen := self.records.fresh(Address(own, reference.name), since)) or not seen.is_saved:
+            address = Address(own, reference.name)
+            seen = self.records.last(address) if any_age else self.records.fresh(address, since)
+            if not seen or not seen.is_saved:
                 break
             if seen.record and (own is None or _answers_for(seen.record, reference.selector)):
                 with suppress(NotFoundError):

@@ -118,6 +118,10 @@ class Records:
         seen = self._seen.get(address)
         return seen if seen and seen.asked > since and not seen.is_outdated else None
 
+    def last(self, address: Address) -> Seen | None:
+        """The newest answer in memory, however old."""
+        return self._seen.get(address)
+
     def known(self, address: Address) -> Record | None:
         """The newest record in memory, however old."""
         seen = self._seen.get(address)

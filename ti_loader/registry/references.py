@@ -10,6 +10,7 @@ from ti_loader.prompts import triggers
 from ti_loader.prompts.entries import entries_for
 from ti_loader.prompts.lexicon import Entry, Use
 from ti_loader.prompts.recipes import Socket
+from ti_loader.prompts.words import Words
 from ti_loader.registry import Registry, Version, memory
 from ti_loader.registry.files import embedding_of
 from ti_loader.registry.names import find_references, parse, trigger_for
@@ -23,13 +24,13 @@ Loaded = tuple[Version, list[Entry]]  # With an entry for each encoder.
 Place = tuple[int, int, str]  # Where a reference starts and ends in a text, and what is inside its brackets.
 
 
-def unclaimed(text: str, uses: Sequence[Use]) -> Iterator[Place]:
-    """The references in a text, but for those that a loaded trigger covers."""
+def unclaimed(text: str, uses: Sequence[Use], words: Words) -> Iterator[Place]:
+    """The references in a text, but for those that a loaded trigger covers or that the tokenizer has as a token."""
     covered = bytearray(len(text))
     for use in uses:
         covered[use.start : use.end] = b"\1" * (use.end - use.start)
     for start, end, reference in find_references(text):
-        if covered.find(0, start + 1, end - 1) >= 0:
+        if covered.find(0, start + 1, end - 1) >= 0 and not words.is_added(text[start:end]):
             yield start, end, reference
 
 
@@ -74,13 +75,15 @@ class References:
         own.registry = self.registry.namespace(name)
         return own
 
-    def added_to(self, text: str, uses: list[Use], socket: int, versions: dict[str, Version]) -> list[Use]:
+    def added_to(
+        self, text: str, uses: list[Use], words: Words, socket: int, versions: dict[str, Version]
+    ) -> list[Use]:
         """The uses of loaded triggers in `text`, and those of its references, for the encoder of one socket.
 
         `versions` notes what each reference stood for. Texts and encoders that share it get the same versions.
         What is not in memory is fetched at the same time, under one deadline.
         """
-        if not (places := list(unclaimed(text, uses))):
+        if not (places := list(unclaimed(text, uses, words))):
             return uses
         every = dict.fromkeys(reference for _, _, reference in places)
         loaded = {name: found for name in every if (found := self.at_hand(name, versions.get(name)))}
@@ -100,6 +103,12 @@ class References:
         version = version or reader.at_hand(namespace, parse(reference))
         entries = version and self._loaded.get(memory.key_of(version))
         return (version, entries) if version and entries else None
+
+    def is_cached(self, reference: str) -> bool:
+        """Whether memory has an answer of any age, with which `load` would ride out an outage."""
+        reader, namespace = reader_of(self.registry)
+        version = reader.at_hand(namespace, parse(reference), any_age=True)
+        return bool(version and self._loaded.get(memory.key_of(version)))
 
     def load(self, reference: str, until: float, version: Version | None = None, *, suggest: bool = True) -> Loaded:
         """The version that a reference stands for, unless that is given, and its entries."""

@@ -6,21 +6,18 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import safetensors.numpy
-
 from ti_loader.errors import TILoaderError
 from ti_loader.onnx.folder import ExportFolder
 from ti_loader.onnx.running.conditioner import Conditioner
 from ti_loader.serving import metrics, protocol
-from ti_loader.serving.batching import Batcher
+from ti_loader.serving.encoding import Caller, Encoding
 from ti_loader.serving.keys import Keys
-from ti_loader.serving.limits import Places, ReplyMemory
 from ti_loader.serving.protocol import Refusal
-from ti_loader.serving.reading import Reading
 from ti_loader.serving.settings import Settings
 
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]
+_BATCH = b"x-batch-size"
 _METHODS = {protocol.PATH: ("POST",), "/health": ("GET", "HEAD"), "/metrics": ("GET", "HEAD")}
 _HEADERS_BY_STATUS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
 _log = logging.getLogger(__name__)
@@ -41,11 +38,8 @@ class App:
     """
 
     def __init__(self, settings: Settings, keys: Keys, export: ExportFolder, conditioner: Conditioner) -> None:
-        self._keys, self._conditioner, self.is_stopping = keys, conditioner, False
-        self.metrics, self.memory = metrics.Metrics(settings.registry), ReplyMemory()
-        self.batcher = Batcher(conditioner, settings.max_batch, self.metrics)
-        self._reading = Reading(export, conditioner, settings.registry, settings.syntax, self.metrics)
-        self._places = Places(settings.max_queue, self.metrics, shared=settings.keys is not None)
+        self._keys, self.metrics, self.is_stopping = keys, metrics.Metrics(settings.registry), False
+        self.encoding = Encoding(settings, export, conditioner, self.metrics)
 
     async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
         path, headers, start = scope["path"], dict(scope["headers"]), time.perf_counter()
@@ -58,7 +52,9 @@ class App:
             if path != protocol.PATH:
                 await self._send(send, self._health() if path == "/health" else self._report())
             elif (body := await _body_of(headers, receive)) is not None:
-                await self._encode(body, namespace, send, start)
+                async with self.encoding.reply(body, Caller(namespace, scope["state"]["is_gone"])) as (data, batch):
+                    self._count(200, start)
+                    await self._send(send, Reply(200, b"application/octet-stream", data, [(_BATCH, b"%d" % batch)]))
         except Exception as error:  # noqa: BLE001
             reply = _refusal(error)
             if path == protocol.PATH or reply.status == 401:
@@ -66,31 +62,12 @@ class App:
             await self._send(send, reply)
 
     def _health(self) -> Reply:
-        if self.batcher.failure or self.is_stopping:
+        if self.encoding.batcher.failure or self.is_stopping:
             raise Refusal(503, "The server is stopping.")
         return Reply(200, b"text/plain; charset=utf-8", b"ok")
 
     def _report(self) -> Reply:
         return Reply(200, metrics.CONTENT_TYPE.encode(), self.metrics.text())
-
-    async def _encode(self, body: bytes, namespace: str | None, send: Send, start: float) -> None:
-        size = 0
-        try:
-            with self._places.one_for(namespace):
-                job, versions = await self._reading.read(body, namespace)
-                await self.memory.take(namespace, wanted := self._conditioner.result_bytes(job))
-                size = wanted
-                outputs, batch_size = await self.batcher.encode(job, namespace)
-            note = {protocol.VERSIONS_KEY: json.dumps(versions)}
-            data = safetensors.numpy.save(self._conditioner.finish(job, outputs), note)
-            del job, outputs  # A slow reader would keep them in memory too.
-            self.metrics.batch_size.observe(batch_size)
-            self._count(200, start)
-            headers = [(b"x-batch-size", b"%d" % batch_size)]
-            await self._send(send, Reply(200, b"application/octet-stream", data, headers))
-        finally:
-            if size:
-                self.memory.give_back(namespace, size)
 
     def _count(self, status: int, start: float) -> None:
         self.metrics.answered(status).inc()

@@ -3,14 +3,14 @@
 import asyncio
 import logging
 import time
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from ti_loader.onnx.running.conditioner import Conditioner, Job, Outputs
+from ti_loader.serving.limits import Line
 from ti_loader.serving.metrics import Metrics
-from ti_loader.serving.protocol import MAX_WINDOWS, QUEUE_SECONDS, Refusal
+from ti_loader.serving.protocol import MAX_WINDOWS, QUEUE_SECONDS, Refusal, gone
 from ti_loader.threads.background import in_thread
 
 STUCK_SECONDS = 300  # Several times what the largest batch takes on two cores.
@@ -27,6 +27,7 @@ class Done(NamedTuple):
 class _Waiting(NamedTuple):
     job: Job
     since: float
+    is_gone: Callable[[], bool]
     done: asyncio.Future[Done]
 
 
@@ -39,30 +40,30 @@ class Batcher:
 
     def __init__(self, conditioner: Conditioner, max_batch: int, metrics: Metrics) -> None:
         self._conditioner, self._max_batch, self._metrics = conditioner, max_batch, metrics
-        self._queues: dict[str | None, deque[_Waiting]] = {}
+        self._line: Line[_Waiting] = Line()
         self._task: asyncio.Task[None] | None = None
         self._running: list[_Waiting] = []
         self._started = 0.0
         self.failure: str | None = None
 
-    def encode(self, job: Job, tenant: str | None) -> asyncio.Future[Done]:
-        """The future result. It may be a `Refusal`."""
+    def encode(self, job: Job, tenant: str | None, is_gone: Callable[[], bool]) -> asyncio.Future[Done]:
+        """The future result, which may be a `Refusal`. A job is dropped once its caller is gone."""
         if self.failure:
             raise _failed()
         loop = asyncio.get_running_loop()
-        waiting = _Waiting(job, time.monotonic(), loop.create_future())
-        self._queues.setdefault(tenant, deque()).append(waiting)
+        waiting = _Waiting(job, time.monotonic(), is_gone, loop.create_future())
+        self._line.add(tenant, waiting)
         self._task = self._task or loop.create_task(self._work())
         return waiting.done
 
     def watch(self) -> None:
         """Refuse what has waited too long, and notice a batch that does not end. Call it every so often."""
         now = time.monotonic()
-        for tenant, queue in list(self._queues.items()):
-            while queue and now > queue[0].since + QUEUE_SECONDS:
-                _settle(queue.popleft(), Refusal(504, f"No encoder took the request within {QUEUE_SECONDS} seconds."))
-            if not queue:
-                del self._queues[tenant]
+        for waiting in self._line:
+            if waiting.is_gone():
+                _settle(waiting, gone())
+            elif now > waiting.since + QUEUE_SECONDS:
+                _settle(waiting, Refusal(504, f"No encoder took the request within {QUEUE_SECONDS} seconds."))
         if self._running and now > self._started + STUCK_SECONDS:
             self._fail(f"A batch has not ended after {STUCK_SECONDS} seconds.")
 
@@ -76,12 +77,12 @@ class Batcher:
     def _next_batch(self) -> list[_Waiting]:
         batch: list[_Waiting] = []
         windows = 0
-        while self._queues and len(batch) < self._max_batch and windows < MAX_WINDOWS:
-            queue = self._queues.pop(tenant := next(iter(self._queues)))
-            batch.append(queue.popleft())
-            windows += batch[-1].job.size
-            if queue:
-                self._queues[tenant] = queue  # At the end of the line.
+        while self._line and len(batch) < self._max_batch and windows < MAX_WINDOWS:
+            if (waiting := self._line.pop()).is_gone():
+                _settle(waiting, gone())
+            if not waiting.done.done():
+                batch.append(waiting)
+                windows += waiting.job.size
         return batch
 
     async def _run(self, batch: Sequence[_Waiting]) -> None:
@@ -100,7 +101,8 @@ class Batcher:
             return
         if len(batch) == 1:
             _settle(batch[0], Refusal(500, "This request could not be encoded. The server's log has the cause."))
-        for waiting in batch if len(batch) > 1 else ():  # The encoders work, so one job is to blame, and fails alone.
+            return
+        for waiting in batch:  # The encoders work, so one job is to blame, and fails alone.
             if not self.failure:
                 await self._run([waiting])
 
@@ -113,9 +115,8 @@ class Batcher:
 
     def _fail(self, reason: str) -> None:
         self.failure = reason
-        for waiting in (*self._running, *(waiting for queue in self._queues.values() for waiting in queue)):
+        for waiting in (*self._running, *self._line):
             _settle(waiting, _failed())
-        self._queues.clear()
 
 
 def _failed() -> Refusal:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import urllib3
 
-from ti_loader.errors import UnavailableError
+from ti_loader.errors import BadValueError, UnavailableError
 from ti_loader.serving import protocol
 
 if TYPE_CHECKING:
@@ -35,11 +35,13 @@ class Client:
     """
 
     def __init__(self, url: str = "http://127.0.0.1:8000", *, api_key: str | None = None, timeout: float = 60) -> None:
-        key = api_key or os.environ.get(protocol.KEY_VARIABLE)
+        key = (api_key or os.environ.get(protocol.KEY_VARIABLE, "")).strip()
+        if not key.isprintable():
+            raise BadValueError("The API key holds a line break or another control character. Check how it was read.")
         self.url = url.rstrip("/")
         # Encoding changes nothing, so a request that met a closing connection can be sent again.
         retries = urllib3.Retry(1, redirect=False, allowed_methods=None, respect_retry_after_header=False)
-        headers = {protocol.KEY_HEADER: key} if key else {}
+        headers = {protocol.KEY_HEADER: key.encode().decode("latin-1")} if key else {}
         self._pool = urllib3.PoolManager(headers=headers, maxsize=64, timeout=timeout, retries=retries)
 
     def __call__(

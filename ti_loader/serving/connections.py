@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 import time
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -13,23 +14,28 @@ STALL_SECONDS = 10  # For which a caller may read nothing of its reply.
 SHORT_STALL_SECONDS = 2  # The same, while others wait for the memory that the reply takes.
 DOWNLOAD_SECONDS = 60
 MAX_HEAD = 4 * MAX_BODY  # What may arrive before the headers end. One read may bring the body along.
+# Java's client and `curl --http2` send this header, and the parser would drop the body that follows it.
+_OFFER_OF_HTTP_2 = re.compile(rb"(?i)\r\nupgrade: *h2c(?=\r\n)")
 
 
 class Connection(HttpToolsProtocol):
     """The worker calls `watch` on each of them several times a second, which is cheaper than a timer a request."""
 
     _upload_ends = math.inf
-    _head_bytes: float = 0  # Minus infinity once the headers have ended.
+    _is_in_body, _head_bytes = False, 0
     _sending_since = _progress_at = _unsent = 0.0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.app_state = {"is_gone": transport.is_closing}  # Each request finds this in its scope.
         self._upload_ends = time.monotonic() + UPLOAD_SECONDS
 
     def data_received(self, data: bytes) -> None:
         # Any byte cancels uvicorn's timer for an idle connection, even one that begins no request.
         self._upload_ends = min(self._upload_ends, time.monotonic() + UPLOAD_SECONDS)
-        self._head_bytes += len(data)
+        if not self._is_in_body:
+            self._head_bytes += len(data)
+            data = _OFFER_OF_HTTP_2.sub(b"", data)
         super().data_received(data)
         if self._head_bytes > MAX_HEAD:
             self.transport.abort()
@@ -39,11 +45,11 @@ class Connection(HttpToolsProtocol):
         self._upload_ends = min(self._upload_ends, time.monotonic() + UPLOAD_SECONDS)
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = -math.inf
+        self._is_in_body, self._head_bytes = True, 0
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:
-        self._head_bytes = 0
+        self._is_in_body = False
         if not self.cycle.response_complete:  # After an early refusal, no later reply starts the idle timer.
             self._upload_ends = math.inf
         super().on_message_complete()

@@ -29,6 +29,7 @@ class Keys:
         self._file, self._operator = file, _digest(operator.strip().encode()) if operator else None
         self._state = _state_of(file) if file else None
         self._namespaces = read_keys(file) if file else {}
+        self._complaint: object = None
 
     @property
     def is_open(self) -> bool:
@@ -48,11 +49,15 @@ class Keys:
         )
 
     def _refresh(self) -> None:
-        if self._file and (state := _state_of(self._file)) != self._state:
-            self._state = state
-            try:
-                self._namespaces = read_keys(self._file)
-            except TILoaderError as error:  # It may be half written, and that must not lock everybody out.
+        if not self._file or (state := _state_of(self._file)) == self._state:
+            return
+        try:
+            self._namespaces, self._state = read_keys(self._file), state
+        except TILoaderError as error:  # It may be half written, and that must not lock everybody out.
+            if not isinstance(error.__cause__, OSError):  # Such a cause may pass while the file stays the same.
+                self._state = state
+            if self._complaint != (complaint := (state, str(error))):
+                self._complaint = complaint
                 _log.error("%s The keys that were read before stay in force.", error)
 
 
@@ -73,7 +78,10 @@ def read_keys(file: Path) -> dict[str, str | None]:
         try:
             checked = None if namespace is None else checked_namespace(namespace)
         except BadValueError as error:
-            raise BadValueError(f"Entry {number} of {file}: {error}") from error
+            raise BadValueError(
+                f"The value of entry {number} of {file} is not a valid namespace. Use lower-case letters, digits, "
+                "'_', '-', '+' and single inner dots, or null for the root."
+            ) from error
         if namespaces.setdefault(digest, checked) != checked:
             raise BadValueError(f"Entry {number} of {file} gives a key a second namespace. Remove one of them.")
     return namespaces

@@ -1,25 +1,26 @@
-"""How much one worker takes on: places in its queue, and memory for replies."""
+"""How much one worker takes on, and how its tenants share that."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Generic, TypeVar
 
 from ti_loader.serving.metrics import Metrics
 from ti_loader.serving.protocol import QUEUE_SECONDS, Refusal
+from ti_loader.serving.settings import Settings
 
-REPLY_BYTES = 128 << 20  # For the small replies together, and as much again for the large ones.
-LARGE_REPLY = 2 << 20
+T = TypeVar("T")
 
 
 class Places:
-    """The places of the queue. With `shared`, a tenant gets another only while it holds fewer than are free.
+    """`--max-queue` places to wait in. With `--keys`, a tenant gets another only while it holds fewer than are free.
 
     So one tenant can take half of them, two a third each, and some are always left for the next.
     """
 
-    def __init__(self, count: int, metrics: Metrics, *, shared: bool) -> None:
-        self._count, self._shared, self._gauge = count, shared, metrics.queue_length
+    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+        self._count, self._is_shared, self._gauge = settings.max_queue, bool(settings.keys), metrics.queue_length
         self._taken = 0
         self._held: Counter[str | None] = Counter()
 
@@ -28,7 +29,7 @@ class Places:
         free = self._count - self._taken
         if not free:
             raise Refusal(503, f"{self._taken} requests are waiting already. Try again shortly.")
-        if self._shared and self._held[tenant] >= free:
+        if self._is_shared and self._held[tenant] >= free:
             raise Refusal(503, f"{self._held[tenant]} of your requests are waiting already. Try again shortly.")
         self._change(tenant, 1)
         try:
@@ -41,53 +42,58 @@ class Places:
         self._held[tenant] += step
         if not self._held[tenant]:
             del self._held[tenant]
-        self._gauge.set(self._taken)
+        self._gauge.inc(step)
 
 
-class ReplyMemory:
-    """Bounds the replies that are being made or sent, since a caller that stops reading leaves its own in memory.
-
-    Large replies are counted apart, so they cannot hold up the usual ones. Of those who wait, the tenant that holds
-    the least goes first.
-    """
+class Line(Generic[T]):
+    """A queue in which tenants take turns, so that one with many items delays another by one item at most."""
 
     def __init__(self) -> None:
-        self._used = {False: 0, True: 0}  # By whether the replies are large.
-        self._held: Counter[str | None] = Counter()
-        self._waiting: dict[asyncio.Future[None], tuple[str | None, int]] = {}
+        self._queues: dict[str | None, deque[T]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._queues)
+
+    def __iter__(self) -> Iterator[T]:
+        return (item for queue in self._queues.values() for item in queue)
+
+    def add(self, tenant: str | None, item: T) -> None:
+        self._queues.setdefault(tenant, deque()).append(item)
+
+    def pop(self) -> T:
+        queue = self._queues.pop(tenant := next(iter(self._queues)))
+        item = queue.popleft()
+        if queue:
+            self._queues[tenant] = queue  # At the end of the line.
+        return item
+
+
+class Budget:
+    """An amount that requests borrow from. Any size may be taken while some is left, so the largest gets a turn."""
+
+    def __init__(self, total: int) -> None:
+        self._left = total
+        self._line: Line[tuple[asyncio.Future[None], int]] = Line()
 
     @property
     def is_short(self) -> bool:
-        return bool(self._waiting)
+        return bool(self._line)
 
     async def take(self, tenant: str | None, size: int) -> None:
-        """Wait until a reply of this many bytes has room. Call `give_back` once it is sent."""
-        if not self._waiting and self._fits(size):
-            self._count(tenant, size, 1)
+        """Wait for this much, or raise a 504. Call `give_back` afterwards."""
+        if self._left > 0:
+            self._left -= size
             return
         turn = asyncio.get_running_loop().create_future()
-        self._waiting[turn] = tenant, size
-        self._admit()
+        self._line.add(tenant, (turn, size))
         await asyncio.wait([turn], timeout=QUEUE_SECONDS)
-        if self._waiting.pop(turn, None):
-            raise Refusal(504, f"There was no room for the reply within {QUEUE_SECONDS} seconds. Try again.")
+        if turn.cancel():
+            raise Refusal(504, f"The server had no room for the request within {QUEUE_SECONDS} seconds. Try again.")
 
-    def give_back(self, tenant: str | None, size: int) -> None:
-        self._count(tenant, size, -1)
-        self._admit()
-
-    def _admit(self) -> None:
-        while fitting := [turn for turn, (_, size) in self._waiting.items() if self._fits(size)]:
-            turn = min(fitting, key=lambda turn: self._held[self._waiting[turn][0]])
-            self._count(*self._waiting.pop(turn), 1)
-            turn.set_result(None)
-
-    def _fits(self, size: int) -> bool:
-        """Any size fits while there is room left at all, so that the largest does not wait for ever."""
-        return self._used[size > LARGE_REPLY] < REPLY_BYTES
-
-    def _count(self, tenant: str | None, size: int, sign: int) -> None:
-        self._used[size > LARGE_REPLY] += sign * size
-        self._held[tenant] += sign * size
-        if not self._held[tenant]:
-            del self._held[tenant]
+    def give_back(self, size: int) -> None:
+        self._left += size
+        while self._left > 0 and self._line:
+            turn, wanted = self._line.pop()
+            if not turn.cancelled():
+                self._left -= wanted
+                turn.set_result(None)

@@ -30,6 +30,11 @@ class Refusal(Exception):
         self.status, self.message = status, message
 
 
+def gone() -> Refusal:
+    """What the metrics count for a request that was dropped because its caller had hung up."""
+    return Refusal(499, "The connection has closed.")
+
+
 def status_of(error: TILoaderError) -> int:
     """A store that refuses the server is no fault of the caller's key. S3 may answer so for a missing name."""
     if isinstance(error, AccessError):

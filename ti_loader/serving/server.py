@@ -26,7 +26,7 @@ with needs_extra("serve"):
     from ti_loader.onnx.running.devices import usable_device
     from ti_loader.serving import worker
 
-LOOPBACK = ("127.0.0.1", "::1")
+LOOPBACK = ("127.0.0.1", "::1", "localhost")
 _KILL_SECONDS = STOP_SECONDS + 4  # After this, a worker that was told to stop is killed.
 _log = logging.getLogger(__name__)
 
@@ -43,6 +43,8 @@ def serve(settings: Settings) -> None:
     usable_device(settings.devices[0], export.manifest.dtype)
     with _bound(settings.host, settings.port) as listener, suppress(KeyboardInterrupt):
         _set_up_process()
+        if "://" not in (place := settings.registry.location) and not os.path.isdir(place):
+            _log.warning("There is no registry at %s yet, so every reference is unknown.", place)
         if len(settings.devices) == 1:
             worker.work(settings, export, settings.devices[0], listener, lambda: _announce(listener))
         else:
@@ -60,6 +62,8 @@ def _bound(host: str, port: int) -> socket.socket:
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if hasattr(socket, "TCP_NOTSENT_LOWAT"):  # Otherwise megabytes in the kernel hide a slow reader's progress.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 128 << 10)
         listener.bind((host, port))
     except (OSError, OverflowError) as error:
         listener.close()
@@ -68,7 +72,10 @@ def _bound(host: str, port: int) -> socket.socket:
 
 
 def _announce(listener: socket.socket) -> None:
-    listener.listen()
+    try:
+        listener.listen()
+    except OSError as error:  # Another program has taken the port while the export was loading.
+        raise BadValueError(f"Cannot listen on port {listener.getsockname()[1]} ({error}). Give another.") from error
     _log.info("Serving on %s port %d.", *listener.getsockname()[:2])
 
 
@@ -78,6 +85,7 @@ def _supervise(settings: Settings, export: ExportFolder, listener: socket.socket
     with tempfile.TemporaryDirectory(prefix="ti_loader_metrics_") as folder:
         os.environ[METRICS_VARIABLE] = folder
         try:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # Workers inherit this, and are stopped from here instead.
             for device in settings.devices:
                 ours, theirs = context.Pipe()
                 child = context.Process(target=_child, args=(settings, export, device, listener, theirs))
@@ -85,14 +93,14 @@ def _supervise(settings: Settings, export: ExportFolder, listener: socket.socket
                 theirs.close()
                 children.append(child)
                 pipes.append(ours)
+            signal.signal(signal.SIGINT, signal.default_int_handler)
             _wait_until_ready(pipes)
             _announce(listener)
             listener.close()  # Otherwise connections would queue up here while the workers stop.
             for pipe in pipes:
                 pipe.send(None)
             wait([child.sentinel for child in children])
-            if not any(child.exitcode == 0 for child in children):  # A signal may reach a worker before this process.
-                raise TILoaderError("A worker has died, so the server has stopped. The log above may have the cause.")
+            raise TILoaderError("A worker has ended, so the server has stopped. The log above may have the cause.")
         finally:
             _stop(children)
 

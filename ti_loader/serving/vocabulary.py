@@ -79,8 +79,12 @@ def array_entries(encoders: Sequence[TextEncoder], version: Version, data: bytes
     return entries
 
 
-def windows_of(encoder: TextEncoder, batch: Batch) -> list[Window]:
-    """A batch's windows with their vectors. No id ever means other vectors, so a window's ids are its key."""
+def windows_of(namespace: str | None, encoder: TextEncoder, batch: Batch) -> list[Window]:
+    """A batch's windows with their vectors.
+
+    No id ever means other vectors, so a window's ids are its key in the cache of results. But for the empty window the
+    key has the namespace too, because a hit would tell one tenant what another has asked.
+    """
     ids, mask = batch.framed()
     base, windows = encoder.runtime.base, []
     vectors = {use.entry.private_id: use.entry.vectors for plan in batch.plans for use in plan.uses}
@@ -92,7 +96,6 @@ def windows_of(encoder: TextEncoder, batch: Batch) -> list[Window]:
 
     for number, window in enumerate(batch.windows):
         own = [vector(token) for token in window.ids if token >= base]
-        windows.append(
-            Window(window.ids, ids[number], np.array(own) if own else None, mask[number] if encoder.masked else None)
-        )
+        key, own_mask = window.ids and (namespace, window.ids), mask[number] if encoder.masked else None
+        windows.append(Window(key, ids[number], np.array(own) if own else None, own_mask))
     return windows

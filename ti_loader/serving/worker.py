@@ -34,8 +34,10 @@ def work(
     app = App(settings, keys, export, Conditioner(export, place, settings.cache_size))
     wait()
     _Server(app).run([listener])
-    if app.batcher.failure:
-        logging.getLogger(__name__).error("The encoder has failed, so the server has stopped. %s", app.batcher.failure)
+    if app.encoding.batcher.failure:
+        logging.getLogger(__name__).error(
+            "The encoder has failed, so the server has stopped. %s", app.encoding.batcher.failure
+        )
         os._exit(1)  # An ordinary exit would wait for the encoder's thread, which may hang.
 
 
@@ -72,15 +74,15 @@ class _Server(uvicorn.Server):
             now, app = time.monotonic(), self._app
             for connection in list(self.server_state.connections):
                 assert isinstance(connection, Connection)
-                connection.watch(now, is_memory_short=app.memory.is_short)
-            app.batcher.watch()
+                connection.watch(now, is_memory_short=app.encoding.is_memory_short)
+            app.encoding.batcher.watch()
             app.metrics.count_stale()
-            self.should_exit = self.should_exit or bool(app.batcher.failure)
+            self.should_exit = self.should_exit or bool(app.encoding.batcher.failure)
             await asyncio.sleep(0.25)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Refuse new connections at once. Closing an open one could lose a request that is on its way."""
-        if self._app.batcher.failure:
+        if self._app.encoding.batcher.failure:
             await asyncio.sleep(LAST_CALL_SECONDS)  # `/health` says so meanwhile.
         self._app.is_stopping = True
         for server in self.servers:

@@ -1,0 +1,84 @@
+"""The embeddings that requests name, with all the waiting on the registry that they take.
+
+A request holds its vectors before it joins a batch, so no batch ever waits for S3.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from functools import lru_cache, partial
+
+from ti_loader.errors import NotFoundError, TILoaderError
+from ti_loader.onnx.running.text_encoder import TextEncoder
+from ti_loader.registry.references import Loaded, References
+from ti_loader.serving import protocol
+from ti_loader.serving.limits import Places
+from ti_loader.serving.metrics import Metrics
+from ti_loader.serving.protocol import Refusal
+from ti_loader.serving.settings import Settings
+from ti_loader.serving.vocabulary import array_entries
+from ti_loader.threads.background import in_thread
+from ti_loader.threads.recent import Recent
+
+MAX_LOADED = 1024  # Versions in memory, of all namespaces together.
+MAX_NAMESPACES = 4096
+AT_ONCE = 4  # The references of one request that are fetched at the same time.
+# The registry's own messages name its location and other names, so they go to the log alone.
+_MESSAGES = {
+    404: "is not in the registry. Check its name, and its version or alias.",
+    502: "cannot be read, because the registry is damaged or misconfigured. The server's log has the cause.",
+    503: "is not cached, and the registry cannot be reached. Try again shortly.",
+}
+
+
+class Fetching:
+    """Requests wait for the registry apart from the encoder's queue, so a store that hangs cannot fill that.
+
+    Those that have an old answer to fall back on wait for a second at most, and have places of their own too.
+    """
+
+    def __init__(self, settings: Settings, encoders: Sequence[TextEncoder], metrics: Metrics) -> None:
+        self._root = References(settings.registry, partial(array_entries, encoders), MAX_LOADED)
+        self._namespaces: Recent[References] = Recent(MAX_NAMESPACES)
+        self._metrics = metrics
+        self._for_cached, self._for_new = Places(settings, metrics), Places(settings, metrics)
+
+    def references(self, namespace: str | None) -> References:
+        if namespace is None:
+            return self._root
+        return self._namespaces.fetched(namespace, lambda _: self._root.namespace(namespace))
+
+    async def fetch(self, namespace: str | None, names: Sequence[str]) -> dict[str, Loaded]:
+        """These references, under one deadline. The first that cannot be had raises a `Refusal` and ends the rest."""
+        references, left = self.references(namespace), list(reversed(names))
+        until, loaded = references.deadline(), {}
+
+        async def fetch_in_turn() -> None:
+            while left:
+                name = left.pop()
+                loaded[name] = await in_thread(partial(_load, references, name, until))
+
+        places = self._for_cached if all(map(references.is_cached, names)) else self._for_new
+        with places.one_for(namespace), self._metrics.registry_seconds.time():
+            try:
+                await asyncio.gather(*(fetch_in_turn() for _ in names[:AT_ONCE]))
+            finally:
+                left.clear()
+        return loaded
+
+
+def _load(references: References, name: str, until: float) -> Loaded:
+    try:
+        return references.load(name, until, suggest=False)
+    except TILoaderError as error:
+        if (status := protocol.status_of(error)) not in _MESSAGES:
+            raise
+        if status != 404 or not isinstance(error, NotFoundError):  # A denial can look like a missing name.
+            _log_once(str(error), minute=time.monotonic() // 60)
+        raise Refusal(status, f"<{name}> {_MESSAGES[status]}") from error
+
+
+@lru_cache(maxsize=256)
+def _log_once(message: str, *, minute: float) -> None:
+    logging.getLogger(__name__).warning("%s", message)

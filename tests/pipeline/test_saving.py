@@ -1,5 +1,7 @@
 import json
+import shutil
 from functools import partial
+from itertools import compress, product
 
 import diffusers
 import pytest
@@ -117,3 +119,51 @@ def test_a_modular_pipeline_is_saved_for_stock_diffusers(tmp_path):
     again.load_components()
     assert type(again) is diffusers.StableDiffusionXLModularPipeline
     assert dict(attach(again).textual_inversions) == dict(pipe.textual_inversions)
+
+
+@pytest.mark.parametrize("later", [("<b>",), ("<b>", "<a>"), ("<c>", "<a>")])
+def test_a_save_that_was_killed_over_another_fires_the_right_vectors_or_is_refused(later, tmp_path):
+    own = {name: vectors(2, seed=seed) for seed, name in enumerate(("<a>", "<b>", "<c>"))}
+    for folder, names in (("old", ("<a>", "<b>")), ("new", later)):
+        pipe = attach(pipeline())
+        pipe.load_textual_inversion_embeddings({name: own[name] for name in names})
+        pipe.save_pretrained(tmp_path / folder)
+    parts, refused = ("text_encoder/*", "tokenizer/tokenizer_config.json", "tokenizer/tokenizer.json"), []
+    for chosen in product((0, 1), repeat=3):
+        mixed = shutil.copytree(tmp_path / "old", tmp_path / str(chosen))
+        for path in (path for part in compress(parts, chosen) for path in (tmp_path / "new").glob(part)):
+            shutil.copy(path, mixed / path.relative_to(tmp_path / "new"))
+        try:
+            pipe = attach(diffusers.DiffusionPipeline.from_pretrained(mixed))
+        except TILoaderError:
+            refused.append(chosen)
+            continue
+        for name in later if chosen[2] else ("<a>", "<b>"):
+            assert_reads(pipe, name, own[name])
+    assert (1, 0, 0) in refused and (0, 0, 0) not in refused and (1, 1, 1) not in refused
+
+
+def test_half_of_an_embedding_from_a_killed_save_is_refused(xl, tmp_path):
+    xl.save_pretrained(tmp_path / "old")
+    xl.add_textual_inversion_embedding("<a>", pair(2))
+    xl.save_pretrained(tmp_path / "new")
+    for name in ("text_encoder", "text_encoder_2", "tokenizer"):
+        shutil.copytree(tmp_path / "new" / name, tmp_path / "old" / name, dirs_exist_ok=True)
+    with pytest.raises(TILoaderError, match=r"other embeddings than tokenizer_2.*save the pipeline again"):
+        attach(diffusers.DiffusionPipeline.from_pretrained(tmp_path / "old"))
+
+
+@pytest.mark.parametrize("dtypes", list(product((torch.float16, torch.bfloat16), repeat=2)))
+def test_a_save_opens_after_any_rounding(dtypes, pipe, tmp_path):
+    wide = vectors(70) * torch.logspace(-7, 2, 70)[:, None]
+    pipe.add_textual_inversion_embedding("<a>", wide)
+    plain = reopened(pipe, tmp_path)
+    plain.text_encoder.to(dtypes[0]).to(dtypes[1])
+    assert list(attach(plain).textual_inversions) == ["<a>"]
+
+
+def test_a_save_that_stock_diffusers_has_added_to_still_opens(pipe, tmp_path):
+    pipe.add_textual_inversion_embedding("<a>", vectors(2))
+    plain = reopened(pipe, tmp_path)
+    plain.load_textual_inversion({"<b>": vectors(2, seed=1)})
+    assert_reads(attach(reopened(plain, tmp_path / "again")), "<a> <b>", vectors(2), vectors(2, seed=1))

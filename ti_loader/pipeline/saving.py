@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ti_loader.pipeline import patches, rows
+from ti_loader.pipeline import patches, rows, seals
 from ti_loader.pipeline.models import Encoder, set_token_table, token_table
 from ti_loader.pipeline.slots import Slot, find_slots
 from ti_loader.pipeline.table import Table
@@ -47,10 +47,14 @@ def stock_twin(pipe: Any) -> Any:
     """A shallow copy of the pipeline, with stock tokenizers and tables that hold just what is loaded."""
     slots = find_slots(pipe)
     twin = patches.shallow_twin(pipe)
+    changed = {}
     with LOCK:
         for slot in slots:
             tokenizer, ids = as_stock(slot.tokenizer, compact=True)
             setattr(twin, slot.tokenizer_name, tokenizer)
             if len(ids) != len(slot.tokenizer) or slot.table.rows:
-                setattr(twin, slot.role.name, _with_table(slot.encoder, saved_rows(slot, ids)))
+                table = saved_rows(slot, ids)
+                setattr(twin, slot.role.name, _with_table(slot.encoder, table))
+                changed[slot.role.suffix] = tokenizer, table
+    seals.add(changed)
     return twin

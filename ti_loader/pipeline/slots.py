@@ -10,7 +10,7 @@ from transformers import CLIPTokenizer, T5Tokenizer
 
 from ti_loader.embedding import Embedding
 from ti_loader.errors import BadValueError
-from ti_loader.pipeline import patches, rows
+from ti_loader.pipeline import patches, rows, seals
 from ti_loader.pipeline.models import Encoder, kind_of, token_table, trunk, unwrapped
 from ti_loader.pipeline.table import Table, check_fit
 from ti_loader.pipeline.tokenizer import MultiTokenMixin, adopt
@@ -66,6 +66,8 @@ def find_slots(pipe: object) -> list[Slot]:
     others = any(getattr(pipe, f"text_encoder{suffix}", None) is not None for suffix in SUFFIXES if suffix not in found)
     recipe = recipe_for({suffix: kind_of(encoder) for suffix, (_, encoder) in found.items()}, has_others=others)
     is_new = not any(isinstance(own, MultiTokenMixin) and Vocabulary.of(own).table for own, _ in found.values())
+    if is_new:
+        seals.check(found)
     slots = [pair(recipe, role, *found[role.suffix]) for role in recipe.roles if role.suffix in found]
     for slot in slots:
         if slot.tokenizer is not found[slot.role.suffix][0]:

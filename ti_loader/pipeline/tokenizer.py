@@ -188,7 +188,7 @@ def _take_over(tokenizer: Any) -> None:
     if note := tokenizer.init_kwargs.get(saved_tokens.STATE_KEY):
         backend, entries = saved_tokens.read(tokenizer.backend_tokenizer, note)
         patches.set_backend(tokenizer, backend)
-        del tokenizer.init_kwargs[saved_tokens.STATE_KEY]
+        own.saved_note = tokenizer.init_kwargs.pop(saved_tokens.STATE_KEY)
         for entry in entries:
             own.add_placeholder(entry)
     vars(tokenizer)[ATTRIBUTE] = own

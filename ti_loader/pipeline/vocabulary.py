@@ -35,6 +35,7 @@ class Vocabulary:
         syntax: How its pipelines read prompts.
         empty_prompt: The encoder's states for the empty prompt, each with a fingerprint of the encoder.
         placeholders: For each id of an entry that has no vectors, that entry.
+        saved_note: What the tokenizer's files said of its triggers, if it was opened with any.
     """
 
     def __init__(self, parent: "Vocabulary | None" = None) -> None:
@@ -45,13 +46,14 @@ class Vocabulary:
         self.syntax: Syntax = parent.syntax if parent else NO_SYNTAX
         self.empty_prompt: Recent[tuple[object, Any]] = parent.empty_prompt if parent else Recent(4)
         self.placeholders: dict[int, Entry] = {}
+        self.saved_note: dict[str, Any] = {}
         self.cache: tuple[Any, dict[int, AddedToken], Words] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"cache": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"saved_note": {}} | state)
         if self.table:
             self.table.in_use = True
 

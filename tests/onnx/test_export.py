@@ -172,5 +172,7 @@ def test_the_triton_repository_suits_its_schema_and_runs(tmp_path):
     config = text_format.Parse((folder / "config.pbtxt").read_text(), ModelConfig())
     assert [(i.name, i.data_type, list(i.dims)) for i in config.input] == [("input_ids", TYPE_INT64, [77])]
     found = plain(folder / "1" / "model.onnx", input_ids=ids_of(tmp_path / "tokenizer", ["<a>"]))
-    assert {o.name: list(o.dims) for o in config.output} == {n: list(v.shape[1:]) for n, v in found.items()}
+    assert {o.name: list(o.dims) for o in config.output} == {"last_hidden_state": [77, 32], "pooler_output": [32]}
+    assert all(list(o.dims) == list(found[o.name].shape[1:]) for o in config.output)
+    assert "Triton 26.06 or later" in (folder / "config.pbtxt").read_text()
     assert_same(found["last_hidden_state"], expected(vectors(1))[0], 1e-5)

@@ -6,7 +6,7 @@ DATA_FILE = "model.onnx_data"
 PROBE_FILE = "probe.safetensors"
 CONFIG_FILE = "config.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
-INCOMING = ".incoming"  # The subfolder that holds a finished export while its files move to their places.
+INCOMING = ".ti_loader-incoming"  # This subfolder holds a finished export while its files move to their places.
 LEARNED = "learned_vectors"
 
 

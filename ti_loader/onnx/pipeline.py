@@ -1,28 +1,20 @@
 """Switching a pipeline's CLIP encoders to an export."""
 
-import hashlib
 import os
-import shutil
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-import platformdirs
-from filelock import FileLock
 
 from ti_loader.errors import BadValueError
 from ti_loader.onnx import weights
 from ti_loader.onnx.accuracy import check_dtype
-from ti_loader.onnx.manifest import FORMAT, Manifest
+from ti_loader.onnx.cache import cached_export
+from ti_loader.onnx.manifest import Manifest
 from ti_loader.onnx.runner import Runner, output_names
 from ti_loader.onnx.running.runtime import Runtime
 from ti_loader.onnx.running.session import usable_device
-from ti_loader.onnx.writing.exports import export
 from ti_loader.pipeline.models import execution_device
 from ti_loader.pipeline.slots import make_room, require_slots
 from ti_loader.pipeline.vocabulary import LOCK
-
-CACHED_EXPORTS = 8
 
 
 def enable(
@@ -35,7 +27,7 @@ def enable(
     if folder is None:
         dtype = check_dtype(dtype or ("float16" if str(place).startswith("cuda") else "float32"))
         usable_device(place, dtype)
-        folder = _cached_export(pipe, dtype, hashes)
+        folder = cached_export(pipe, dtype, hashes)
     path = Path(folder).expanduser()
     manifest = Manifest.read(path)
     if dtype and check_dtype(dtype) != manifest.dtype:
@@ -58,15 +50,3 @@ def enable(
         runner.runtime.session(output_names(slot, slot.role.layers_left_out(None)) or [runner.pooled])
     for runner in runners:
         runner.stand_in_for(runner.encoder)
-
-
-def _cached_export(pipe: Any, dtype: str, hashes: Sequence[str]) -> Path:
-    cache = platformdirs.user_cache_path("ti_loader", ensure_exists=True) / "onnx"
-    folder = cache / hashlib.sha256(repr((FORMAT, dtype, hashes)).encode()).hexdigest()[:32]
-    with FileLock(cache.with_suffix(".lock")):
-        if not folder.exists():
-            export(pipe, folder, dtype)
-        folder.touch()
-        for old in sorted(cache.iterdir(), key=os.path.getmtime)[:-CACHED_EXPORTS]:
-            shutil.rmtree(old, ignore_errors=True)
-    return folder

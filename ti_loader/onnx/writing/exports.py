@@ -24,7 +24,7 @@ from ti_loader.onnx.running.session import Session, Tensors
 from ti_loader.onnx.writing import int8, models
 from ti_loader.onnx.writing.graph import FUSED, Graph
 from ti_loader.onnx.writing.layers import Outliers
-from ti_loader.onnx.writing.staging import checksums, staged
+from ti_loader.onnx.writing.staging import checksums, files_of, staged
 from ti_loader.onnx.writing.triton import write_model
 from ti_loader.pipeline import patches
 from ti_loader.pipeline.models import token_table, trunk
@@ -33,6 +33,7 @@ from ti_loader.pipeline.slots import Slot, require_slots
 from ti_loader.pipeline.table import Table
 from ti_loader.pipeline.tokenizer import as_stock
 from ti_loader.pipeline.vocabulary import LOCK
+from ti_loader.storage.folder import local_path
 
 _PROMPTS = [
     "a photo of a red car on a wet street at night, neon signs, shallow depth of field, 35 mm",
@@ -46,7 +47,8 @@ def export(pipe: Any, folder: str | os.PathLike[str], dtype: str = "float32", *,
 
     Args:
         pipe: A pipeline with CLIP text encoders. Active LoRAs are merged into the export.
-        folder: It gains `text_encoder/model.onnx`, `tokenizer/` and so on. An earlier export is replaced.
+        folder: It gains `text_encoder/model.onnx`, `tokenizer/` and so on. An earlier export is replaced,
+            and other files stay.
         dtype: `"float32"`, `"float16"` for CUDA, or `"int8"` for the CPU.
         triton: Also write a Triton model repository to `folder/triton`.
 
@@ -64,18 +66,30 @@ def export(pipe: Any, folder: str | os.PathLike[str], dtype: str = "float32", *,
         triggers = [entry.trigger for entry in slots[0].vocabulary.root.lexicon.entries.values()]
         tokenizers = [as_stock(slot.tokenizer, compact=False) for slot in slots]
         tables = [saved_rows(slot, ids) for slot, (_, ids) in zip(slots, tokenizers, strict=True)]
-    with staged(Path(folder).expanduser(), [slot.role.name for slot in slots]) as stage:
+    with staged(local_path(folder), files_of([slot.role.name for slot in slots])) as stage:
         written = {}
         for slot, (tokenizer, _), rows in zip(slots, tokenizers, tables, strict=True):
             tokenizer.save_pretrained(stage / slot.tokenizer_name)
             written[slot.role.name] = _write_text(slot, rows.float(), stage / slot.role.name, dtype)
             if triton:
-                write_model(stage, slot.role.name, slot.encoder.config.max_position_embeddings)
+                length = slot.encoder.config.max_position_embeddings
+                write_model(stage, slot.role.name, length, slot.role.layers_left_out(None))
         zero_negative = bool(getattr(pipe, "config", {}).get("force_zeros_for_empty_prompt"))
         recipe = slots[0].recipe.name if slots[0].recipe.many_windows and hasattr(pipe, "unet") else None
         manifest = Manifest(dtype, written, triggers, recipe, zero_negative, checksums(stage))
         manifest.write(stage)
     return manifest
+
+
+def export_weights_alone(pipe: Any, folder: Path, dtype: str) -> None:
+    """Write what a pipeline needs to run on ONNX: no tokenizer, and no row of a token table past the vocabulary."""
+    slots = require_slots(pipe, clip_only=True)
+    with staged(folder, []) as stage:
+        written = {}
+        for slot in slots:
+            words = slot.weight.detach()[: slot.tokenizer.vocab_size].to("cpu", torch.float32)
+            written[slot.role.name] = _write_text(slot, words, stage / slot.role.name, dtype)
+        Manifest(dtype, written, files=checksums(stage)).write(stage)
 
 
 def export_vision(clip_vision_model: Any, folder: str | os.PathLike[str], dtype: str = "float32") -> Manifest:
@@ -90,7 +104,7 @@ def export_vision(clip_vision_model: Any, folder: str | os.PathLike[str], dtype:
     twin, config = patches.float_twin(clip_vision_model), clip_vision_model.config
     shape: Any = 2, config.num_channels, config.image_size, config.image_size
     inputs = {"pixel_values": torch.randn(shape, generator=torch.Generator().manual_seed(0))}
-    with staged(Path(folder).expanduser(), ["."]) as stage:
+    with staged(local_path(folder), files_of(["."])) as stage:
         model, _ = _write(twin, inputs, stage, dtype, lambda graph, outliers: models.vision(graph, twin, outliers))
         manifest = Manifest(dtype, {".": model}, files=checksums(stage))
         manifest.write(stage)
@@ -112,7 +126,8 @@ def _write_text(slot: Slot, rows: torch.Tensor, folder: Path, dtype: str) -> Mod
     learned = first >= base
     vectors = torch.cat([rows[first[learned]], token_table(twin).weight[:1]])
     first[learned] = base + torch.arange(len(vectors) - 1)
-    safetensors.torch.save_file({"input_ids": first, LEARNED: vectors, **sampled(expected)}, folder / PROBE_FILE)
+    probe = safetensors.torch.save({"input_ids": first, LEARNED: vectors, **sampled(expected)})
+    (folder / PROBE_FILE).write_bytes(probe)  # With `save_file`, only its owner could read it.
     config = copy.deepcopy(twin.config)
     config.update({"vocab_size": len(rows), "architectures": [type(twin).__name__]})
     config.save_pretrained(folder)
@@ -124,7 +139,8 @@ def _probe_ids(slot: Slot, rows: torch.Tensor, base: int) -> torch.Tensor:
     ids = [slot.words.ids(text) for text in (*_PROMPTS, "")]
     learned = (rows[base:].any(1).nonzero()[:, 0] + base).tolist()
     ids[0][3:3] = learned[:: len(learned) // 24 + 1]
-    return torch.from_numpy(slot.words.framed(ids, slot.encoder.config.max_position_embeddings)[0])
+    framed = slot.words.framed(ids, slot.encoder.config.max_position_embeddings)[0]
+    return torch.from_numpy(framed).clamp(max=len(rows) - 1)  # A token that was added may have no row here.
 
 
 @torch.no_grad()

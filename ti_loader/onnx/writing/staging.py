@@ -1,55 +1,150 @@
-"""An export appears whole or not at all, and replaces nothing but an earlier export."""
+"""An export appears whole or not at all, and replaces no file but those of an earlier export.
+
+It is written to a hidden folder, which one rename then makes the incoming folder. From that moment readers take it for
+the folder's export, wherever each of its files is. If its writer is killed while moving them, the next one finishes.
+"""
 
 import hashlib
 import shutil
-import uuid
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ti_loader.errors import BadValueError
+from ti_loader.errors import BadValueError, TILoaderError
 from ti_loader.onnx.manifest import Manifest, tokenizer_of
-from ti_loader.onnx.names import DATA_FILE, MANIFEST_FILE, MODEL_FILE
-from ti_loader.onnx.writing.triton import TRITON_FOLDER
+from ti_loader.onnx.names import (
+    CONFIG_FILE,
+    DATA_FILE,
+    INCOMING,
+    MANIFEST_FILE,
+    MODEL_FILE,
+    PROBE_FILE,
+    TOKENIZER_FILES,
+)
+from ti_loader.onnx.writing import triton
+from ti_loader.storage.folder import locked
+
+STAGE = ".ti_loader-stage"
+LOCK_FILE = ".ti_loader-lock"
+WAIT_SECONDS = 600  # For another export to the same place.
 
 
-def entries(models: Collection[str]) -> set[str]:
-    """The names that an export of these models may write. A vision model's subfolder is the folder itself."""
-    own = {MODEL_FILE, DATA_FILE} if "." in models else {*models, TRITON_FOLDER}
-    return {MANIFEST_FILE, *own, *map(tokenizer_of, own)}
-
-
-@contextmanager
-def staged(folder: Path, models: Collection[str]) -> Iterator[Path]:
-    """Yield an empty folder, whose contents move to `folder` if the block ends well."""
-    earlier = entries(Manifest.read(folder).models) if (folder / MANIFEST_FILE).exists() else set()
-    if taken := [path for path in (folder / name for name in entries(models) - earlier) if path.exists()]:
-        raise BadValueError(f"{taken[0]} exists and is no part of an export. Choose another folder.")
-    if folder.is_file():
-        raise BadValueError(f"{folder} is a file. Give a folder for the export.")
-    existed = folder.exists()
-    stage = (folder if existed else folder.parent) / f".{uuid.uuid4().hex}.part"
-    stage.mkdir(parents=True)
-    try:
-        yield stage
-        if not existed:
-            stage.rename(folder)
-            return
-        new = sorted(stage.iterdir(), key=lambda path: path.name == MANIFEST_FILE)
-        for name in sorted(earlier, key=lambda name: name != MANIFEST_FILE):
-            if (folder / name).exists():
-                (folder / name).rename(stage / f"old-{name}")
-        for path in new:
-            path.rename(folder / path.name)
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
+def files_of(models: Collection[str]) -> list[str]:
+    """The files of an export of these models, without Triton's. A vision model's subfolder is the folder itself."""
+    if "." in models:
+        return [MODEL_FILE, DATA_FILE]
+    graphs = [f"{model}/{name}" for model in models for name in (MODEL_FILE, DATA_FILE, PROBE_FILE, CONFIG_FILE)]
+    return graphs + [f"{tokenizer_of(model)}/{name}" for model in models for name in TOKENIZER_FILES]
 
 
 def checksums(stage: Path) -> dict[str, str]:
     """The SHA-256 of each file in a folder, as a manifest lists them."""
-    return {path.relative_to(stage).as_posix(): _checksum(path) for path in sorted(stage.rglob("*")) if path.is_file()}
+    return {path.relative_to(stage).as_posix(): checksum(path) for path in sorted(stage.rglob("*")) if path.is_file()}
 
 
-def _checksum(path: Path) -> str:
+def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def staged(folder: Path, planned: Collection[str]) -> Iterator[Path]:
+    """Yield an empty folder. If the block ends well, the export in it moves to `folder`.
+
+    The `planned` files are checked for clashes before any work is done.
+    """
+    if folder.is_file():
+        raise BadValueError(f"{folder} is a file. Give a folder for the export.")
+    existed, stage = folder.exists(), folder / STAGE
+    try:
+        with _only_writer(folder):
+            _move_in(folder)
+            shutil.rmtree(stage, ignore_errors=True)
+            _refuse_clashes(folder, planned)
+            stage.mkdir()
+            try:
+                yield stage
+                _keep_edited_settings(folder, stage)
+                _refuse_clashes(folder, _waiting(stage))
+                stage.rename(folder / INCOMING)
+            finally:
+                shutil.rmtree(stage, ignore_errors=True)
+            _move_in(folder)
+    except TILoaderError:
+        raise
+    except OSError as error:
+        raise TILoaderError(f"Cannot write the export to {folder}: {error}.") from error
+    finally:
+        if not existed:
+            with suppress(OSError):
+                folder.rmdir()  # This works only if nothing was written.
+
+
+@contextmanager
+def _only_writer(folder: Path) -> Iterator[None]:
+    with locked(folder / LOCK_FILE, WAIT_SECONDS):
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # A writer that waits on the removed file sees that, and makes a new one.
+                (folder / LOCK_FILE).unlink()
+
+
+def _earlier(folder: Path) -> Manifest | None:
+    return Manifest.from_file(folder / MANIFEST_FILE) if (folder / MANIFEST_FILE).exists() else None
+
+
+def _own_files(folder: Path) -> list[str]:
+    """The files of the export that is in place. Triton settings that were edited since are the user's."""
+    if not (earlier := _earlier(folder)):
+        return []
+    if not earlier.files:  # Format 1 has no list.
+        ours = [model for model in earlier.models if triton.has_own_settings(folder, model)]
+        return files_of(earlier.models) + triton.files_of(ours)
+    settings = [name for name in map(triton.settings_of, earlier.models) if (folder / name).is_file()]
+    edited = [name for name in settings if checksum(folder / name) != earlier.files.get(name)]
+    return [name for name in earlier.files if name not in edited]
+
+
+def _keep_edited_settings(folder: Path, stage: Path) -> None:
+    """Triton settings stay as they are if the new export would only write again what the earlier one wrote."""
+    earlier, new = _earlier(folder), Manifest.from_file(stage / MANIFEST_FILE)
+    for name in map(triton.settings_of, new.models):
+        if earlier and name in new.files and earlier.files.get(name) == new.files[name] and (folder / name).is_file():
+            (stage / name).unlink()
+
+
+def _refuse_clashes(folder: Path, names: Collection[str]) -> None:
+    own = _own_files(folder)
+    for name in names:
+        path = folder / name
+        taken = [parent for parent in path.parents if parent.exists() and not parent.is_dir()]
+        if taken or path.is_dir() or (path.exists() and name not in own):
+            raise BadValueError(
+                f"{taken[0] if taken else path} exists and is no part of an export, or has been edited. "
+                "Move it away, or choose another folder."
+            )
+
+
+def _waiting(stage: Path) -> list[str]:
+    return [name for name in Manifest.from_file(stage / MANIFEST_FILE).files if (stage / name).exists()]
+
+
+def _move_in(folder: Path) -> None:
+    """Put the incoming export, if there is one, in its place. Each step may be repeated after a kill."""
+    incoming = folder / INCOMING
+    if (incoming / MANIFEST_FILE).exists():
+        kept, waiting = Manifest.from_file(incoming / MANIFEST_FILE).files, _waiting(incoming)
+        outdated = [name for name in _own_files(folder) if name not in kept]
+        # Graphs go first and come last, so that plain ONNX Runtime never finds one beside another's weights.
+        for name in sorted(outdated + waiting, key=lambda name: not name.endswith(MODEL_FILE)):
+            (folder / name).unlink(missing_ok=True)
+        for name in outdated:
+            for parent in Path(name).parents[:-1]:
+                with suppress(OSError):
+                    (folder / parent).rmdir()  # One that holds a user's file stays.
+        for name in sorted(waiting, key=lambda name: name.endswith(MODEL_FILE)):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(incoming / name, folder / name)
+        (incoming / MANIFEST_FILE).replace(folder / MANIFEST_FILE)
+    shutil.rmtree(incoming, ignore_errors=True)

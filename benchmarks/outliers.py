@@ -14,7 +14,7 @@ from ti_loader.onnx import export
 
 
 @torch.no_grad()
-def main():
+def trained_pipeline():
     gpt, pipe = (
         GPT2Model.from_pretrained("openai-community/gpt2"),
         pipeline(full=True, size=CLIP_L | {"hidden_act": "gelu_new"}),
@@ -35,6 +35,13 @@ def main():
                 linears, source.weight.T.chunk(len(linears)), source.bias.chunk(len(linears)), strict=True
             ):
                 linear.load_state_dict({"weight": weight, "bias": bias})
+    return pipe
+
+
+@torch.no_grad()
+def main():
+    pipe = trained_pipeline()
+    clip = pipe.text_encoder
     states = (
         clip(**pipe.tokenizer("a photo of a cat", return_tensors="pt"), output_hidden_states=True)
         .hidden_states[6]

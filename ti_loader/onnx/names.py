@@ -7,6 +7,7 @@ PROBE_FILE = "probe.safetensors"
 CONFIG_FILE = "config.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 INCOMING = ".ti_loader-incoming"  # This subfolder holds a finished export while its files move to their places.
+SUMS_FIT = "int8_sums_fit_16_bits"  # A graph with this in its metadata is right with any CPU's int8 instructions.
 LEARNED = "learned_vectors"
 
 

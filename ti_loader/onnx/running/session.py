@@ -10,7 +10,7 @@ import onnxruntime as ort
 from numpy.typing import ArrayLike, NDArray
 
 from ti_loader.errors import TILoaderError
-from ti_loader.onnx.names import DATA_FILE
+from ti_loader.onnx.names import DATA_FILE, SUMS_FIT
 from ti_loader.onnx.running.devices import CUDA, CUDA_NEEDS, Device
 
 Array = NDArray[Any]
@@ -33,7 +33,7 @@ class Session:
 
     def __init__(self, model: onnx.ModelProto, weights: bytes, device: Device, *, capture: bool = False) -> None:
         self.device, (provider, settings) = device, _provider(device, capture)
-        options = _options(device)
+        options = _options(model, device)
         options.add_external_initializers_from_files_in_memory([DATA_FILE], [weights], [len(weights)])
         with self.reporting("open the export"):
             self._session = ort.InferenceSession(
@@ -73,12 +73,13 @@ class Session:
         return outputs
 
 
-def _options(device: Device) -> ort.SessionOptions:
+def _options(model: onnx.ModelProto, device: Device) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = 3  # It warns of every initializer that is also an input.
     options.intra_op_num_threads = device.threads
     options.add_session_config_entry("session.force_spinning_stop", "1")  # The UNet or the server needs the cores next.
-    if _WITH_VNNI.isdisjoint(np.show_config("dicts")["SIMD Extensions"].get("found", ())):
+    sums_fit = any(entry.key == SUMS_FIT for entry in model.metadata_props)  # Those of format 1 do not.
+    if not sums_fit and _WITH_VNNI.isdisjoint(np.show_config("dicts")["SIMD Extensions"].get("found", ())):
         options.add_session_config_entry("session.x64quantprecision", "1")  # Slower, but no int8 sum saturates.
     if device.kind == "cuda":  # The arena would round the weights' memory up, by half at bigG's size.
         options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")

@@ -24,7 +24,7 @@ from ti_loader.onnx.running.runtime import sampled
 from ti_loader.onnx.running.session import Session
 from ti_loader.onnx.writing import int8, models
 from ti_loader.onnx.writing.graph import FUSED, Graph
-from ti_loader.onnx.writing.layers import Outliers
+from ti_loader.onnx.writing.layers import Measured
 from ti_loader.onnx.writing.staging import checksums, files_of, staged
 from ti_loader.onnx.writing.triton import write_model
 from ti_loader.pipeline import patches
@@ -107,7 +107,7 @@ def export_vision(clip_vision_model: Any, folder: str | os.PathLike[str], dtype:
     shape: Any = 2, config.num_channels, config.image_size, config.image_size
     inputs = {"pixel_values": torch.randn(shape, generator=torch.Generator().manual_seed(0))}
     with staged(local_path(folder), files_of(["."])) as stage:
-        model, _ = _write(twin, inputs, stage, dtype, lambda graph, outliers: models.vision(graph, twin, outliers))
+        model, _ = _write(twin, inputs, stage, dtype, lambda graph, measured: models.vision(graph, twin, measured))
         manifest = Manifest(dtype, {".": model}, files=checksums(stage))
         manifest.write(stage)
     return manifest
@@ -121,7 +121,7 @@ def _write_text(slot: Slot, rows: torch.Tensor, folder: Path, dtype: str) -> Mod
     ids = _probe_ids(slot, rows, base)
     folder.mkdir()
     model, expected = _write(
-        twin, {"input_ids": ids}, folder, dtype, lambda graph, outliers: models.text(graph, twin, base, outliers)
+        twin, {"input_ids": ids}, folder, dtype, lambda graph, measured: models.text(graph, twin, base, measured)
     )
     # The probe is run again wherever the export is opened. It names each of its learned vectors in turn.
     first = ids[:1].clone()
@@ -148,14 +148,14 @@ def _probe_ids(slot: Slot, rows: torch.Tensor, base: int) -> torch.Tensor:
 
 @torch.no_grad()
 def _write(
-    model: Any, inputs: Tensors, folder: Path, dtype: str, build: Callable[[Graph, Outliers], None]
+    model: Any, inputs: Tensors, folder: Path, dtype: str, build: Callable[[Graph, Measured], None]
 ) -> tuple[Model, Tensors]:
     """Write one graph and measure it. Returns also what PyTorch gave for `inputs`."""
-    with int8.finding_outliers(model.named_modules() if dtype == "int8" else ()) as outliers:
+    with int8.measuring(model.named_modules() if dtype == "int8" else ()) as measured:
         expected = _outputs(model, inputs)
     with (folder / DATA_FILE).open("wb") as data:
         graph = Graph(data, dtype)
-        build(graph, dict(outliers))
+        build(graph, dict(measured))
     proto = graph.model()
     onnx.save(proto, folder / MODEL_FILE)
     session = Session(proto, (folder / DATA_FILE).read_bytes(), Device("cpu", threads=torch.get_num_threads()))

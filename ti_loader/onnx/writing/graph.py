@@ -8,10 +8,12 @@ import onnx
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
-from ti_loader.onnx.names import DATA_FILE
+from ti_loader.errors import BadValueError
+from ti_loader.onnx.names import DATA_FILE, SUMS_FIT
 
 FUSED = ("MultiHeadAttention", "SkipLayerNormalization", "QuickGelu", "BiasGelu", "FastGelu")
 _CONTRIB = (*FUSED, "MatMulIntegerToFloat")
+_GELUS = {"gelu": "BiasGelu", "gelu_new": "FastGelu", "gelu_pytorch_tanh": "FastGelu", "quick_gelu": "QuickGelu"}
 _ALIGNMENT = 4096  # ONNX Runtime maps weights into memory.
 
 
@@ -47,6 +49,14 @@ class Graph:
         self.proto.node.append(helper.make_node(operator, values, outputs or [name], name, domain=domain, **attributes))
         return outputs[0] if outputs else name
 
+    def activation(self, name: str, value: str, bias: torch.Tensor) -> str:
+        """Add the activation, named as in transformers, of `value + bias`."""
+        if name not in _GELUS:
+            raise BadValueError(f"The activation {name!r} has no fused form. The export takes {', '.join(_GELUS)}.")
+        if name == "quick_gelu":
+            return self.add("QuickGelu", self.add("Add", value, bias), alpha=1.702)
+        return self.add(_GELUS[name], value, bias)
+
     def input(self, name: str, shape: Sequence[int | str], kind: int | None = None) -> str:
         self.proto.input.append(helper.make_tensor_value_info(name, kind or self.float_type, shape))
         return name
@@ -56,4 +66,6 @@ class Graph:
 
     def model(self) -> onnx.ModelProto:
         opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
-        return helper.make_model(self.proto, opset_imports=opsets, ir_version=8, producer_name="ti_loader")
+        model = helper.make_model(self.proto, opset_imports=opsets, ir_version=8, producer_name="ti_loader")
+        helper.set_model_props(model, {SUMS_FIT: "true"})
+        return model

@@ -1,31 +1,45 @@
 """Matrix products in 8 bits that survive the few huge activations of a trained model.
 
-Each position has its own scale, so neither the first position, where the huge values gather, nor another prompt
-of the batch coarsens the rest. Channels that are large everywhere bypass the integers.
+Each position is scaled by its own peak as the graph runs. So nothing is ever clipped, and neither the first position,
+where the huge values gather, nor another prompt of the batch coarsens the rest. All else that helps precision is worked
+into the weights at export, where it costs no pass over the values.
 """
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
 from ti_loader.onnx.writing.graph import Graph
+from ti_loader.onnx.writing.products import Product
 
 MAX_SHARE = 16  # Of this many channels, at most the largest one stays in float32.
 OUTLIER = 2.5  # It does so if its root mean square is this many times that of the largest of the rest.
+_TINY = 1e-20
+_SHRUNK = 2.0**-24  # An outlier is made this much smaller, so that it sets no peak.
+_SILENCED = -1e4  # With this bias, every GELU gives zero.
+_GELU_DIP, _GELU_STEPS = 0.171, 16  # No GELU goes further below zero than this, so few of the 256 steps lie there.
+
+
+@dataclass(frozen=True)
+class Channels:
+    """The mean and the mean square of each input channel of a linear layer, over some usual inputs."""
+
+    mean: torch.Tensor
+    square: torch.Tensor
 
 
 @contextmanager
-def finding_outliers(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[dict[nn.Module, torch.Tensor]]:
-    """While a model runs, note for each of its linear layers which input channels are outliers."""
-    found: dict[nn.Module, torch.Tensor] = {}
+def measuring(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[dict[nn.Module, Channels]]:
+    """While a model runs, measure what goes into its linear layers."""
+    found: dict[nn.Module, Channels] = {}
 
     def note(module: nn.Module, inputs: tuple[Any, ...]) -> None:
-        sizes = inputs[0].flatten(0, -2).square().mean(0).sqrt()
-        largest = sizes.topk(max(len(sizes) // MAX_SHARE, min(8, len(sizes) // 2)) + 1)
-        found[module] = largest.indices[largest.values > OUTLIER * largest.values[-1]].sort().values
+        values = inputs[0].flatten(0, -2)
+        found[module] = Channels(values.mean(0), values.square().mean(0))
 
     with ExitStack() as hooks:
         for name, module in modules:
@@ -34,17 +48,87 @@ def finding_outliers(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[dict[
         yield found
 
 
-def product(graph: Graph, value: str, matrix: torch.Tensor, outliers: torch.Tensor) -> str:
-    """`value @ matrix`, for `[batch, sequence, in]` values and an `[in, out]` matrix."""
-    exact = None
-    if len(outliers):
-        exact = graph.add("MatMul", graph.add("Gather", value, outliers, axis=2), matrix[outliers])
-        value = graph.add("Mul", value, torch.ones(len(matrix)).index_fill(0, outliers, 0))
-        matrix = matrix.index_fill(0, outliers, 0)
-    step = matrix.abs().amax(0).clamp(min=1e-20) / 127
-    weights = (matrix / step).round().to(torch.int8)
-    peak = graph.add("Add", graph.add("ReduceMax", graph.add("Abs", value), axes=[2]), 1e-20)
-    zero = graph.weight(torch.tensor(128, dtype=torch.uint8))
-    integers = graph.add("QuantizeLinear", graph.add("Div", value, peak), 1 / 127, zero)
-    result = graph.add("Mul", graph.add("MatMulIntegerToFloat", integers, weights, 1 / 127, step, zero), peak)
-    return graph.add("Add", result, exact) if exact else result
+def _outliers(sizes: torch.Tensor) -> torch.Tensor:
+    largest = sizes.topk(max(len(sizes) // MAX_SHARE, min(8, len(sizes) // 2)) + 1)
+    return largest.indices[largest.values > OUTLIER * largest.values[-1]].sort().values
+
+
+def _balance(sizes: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """What to divide each channel by, and multiply its row of the matrix by, to make both about as even."""
+    squares = matrix.square()
+    rows = (squares @ (1 / (squares.sum(0) + _TINY))).sqrt()
+    # A channel that happened to be quiet when it was measured must not be made much louder.
+    return ((sizes.clamp(min=sizes.median() / 4) + 1e-12) / (rows + 1e-6)).sqrt()
+
+
+def _rounded(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The matrix as whole numbers, and the size of a step in each column.
+
+    An x86 CPU without VNNI sums the products of two neighbouring rows in 16 bits. That cannot overflow if each such
+    pair of weights sums to 128 at most, so the graph is right on every CPU with its fastest instructions.
+    """
+    pairs = matrix[1::2] + matrix[: len(matrix) // 2 * 2 : 2]
+    step = torch.maximum(matrix.abs().amax(0), pairs.abs_().amax(0)).clamp(min=_TINY) / 127
+    return (matrix / step).round_(), step
+
+
+class Int8Product(Product):
+    """It takes `(x - shift) / scale`, where the model's layer takes `x`. The `outliers` bypass the integers."""
+
+    def __init__(
+        self, product: Product, channels: Channels, shift: torch.Tensor, scale: torch.Tensor, outliers: torch.Tensor
+    ) -> None:
+        self.shift, self.scale, self.outliers = shift, scale, outliers
+        matrix, mean = product.matrix * scale[:, None], (channels.mean - shift) / scale
+        self.exact = matrix[outliers]
+        whole, self.steps = _rounded(matrix.index_fill_(0, outliers, 0))
+        lost = mean @ matrix - mean @ whole * self.steps  # What rounding the weights loses on average.
+        super().__init__(whole.to(torch.int8), product.bias + shift @ product.matrix + lost)
+
+    @classmethod
+    def of(cls, product: Product, channels: Channels, *, centred: bool) -> "Int8Product":
+        """For an input that a norm or another product can adapt. It is either centred or has its outliers kept exact.
+
+        Centring blurs the first position, and all others attend to its keys and values. So those are not centred.
+        """
+        shift = channels.mean if centred else torch.zeros_like(channels.mean)
+        sizes = (channels.square - shift.square()).clamp(min=0).sqrt()
+        scale = _balance(sizes, product.matrix)
+        outliers = _outliers(sizes / scale)[: 0 if centred else None]
+        scale[outliers] /= _SHRUNK
+        return cls(product, channels, shift, scale, outliers)
+
+    @classmethod
+    def after_activation(cls, product: Product, channels: Channels) -> "Int8Product":
+        """For an input that comes from a GELU, through which no shift or scale can be passed."""
+        zeros, outliers = torch.zeros_like(channels.mean), _outliers(channels.square.sqrt())
+        return cls(product, channels, zeros, zeros + 1, outliers)
+
+    def adapted(self, weight: torch.Tensor, bias: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return weight / self.scale, (bias - self.shift) / self.scale
+
+    def write(self, graph: Graph, value: str) -> str:
+        peak = graph.add("Add", graph.add("ReduceMax", graph.add("Abs", value), axes=[2]), _TINY)
+        result = self._write_integers(graph, value, peak, zero=128)
+        if not len(self.outliers):
+            return result
+        return self._add_outliers(graph, result, graph.add("Gather", value, self.outliers, axis=2))
+
+    def write_after(self, graph: Graph, activation: str, value: str, bias: torch.Tensor) -> str:
+        usual = graph.activation(activation, value, bias.index_fill(0, self.outliers, _SILENCED))
+        peak = graph.add("Max", graph.add("ReduceMax", usual, axes=[2]), _GELU_DIP * (255 / _GELU_STEPS - 1))
+        result = self._write_integers(graph, usual, peak, zero=_GELU_STEPS)
+        if not len(self.outliers):
+            return result
+        gathered = graph.add("Gather", value, self.outliers, axis=2)
+        return self._add_outliers(graph, result, graph.activation(activation, gathered, bias[self.outliers]))
+
+    def _write_integers(self, graph: Graph, value: str, peak: str, *, zero: int) -> str:
+        """The product with values rounded to bytes, in which `zero` stands for 0 and 255 for the position's peak."""
+        step, origin = 1 / (255 - zero), graph.weight(torch.tensor(zero, dtype=torch.uint8))
+        integers = graph.add("QuantizeLinear", graph.add("Div", value, peak), step, origin)
+        result = graph.add("MatMulIntegerToFloat", integers, self.matrix, step, self.steps, origin)
+        return graph.add("Mul", result, peak)
+
+    def _add_outliers(self, graph: Graph, result: str, values: str) -> str:
+        return graph.add("Add", result, graph.add("MatMul", values, self.exact))

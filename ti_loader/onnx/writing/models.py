@@ -7,7 +7,8 @@ from onnx import TensorProto
 
 from ti_loader.onnx.names import LEARNED, hidden_state
 from ti_loader.onnx.writing.graph import Graph
-from ti_loader.onnx.writing.layers import Outliers, affine, norm, skip_norm, stack
+from ti_loader.onnx.writing.layers import Measured, norm, stack
+from ti_loader.onnx.writing.products import affine
 from ti_loader.pipeline.models import Encoder, token_table, trunk
 
 
@@ -20,16 +21,15 @@ def _tokens(graph: Graph, ids: str, table: torch.Tensor, base: int) -> str:
     return graph.add("Where", graph.add("Unsqueeze", graph.add("Less", ids, base), [2]), words, ours)
 
 
-def text(graph: Graph, encoder: Encoder, base: int, outliers: Outliers) -> None:
+def text(graph: Graph, encoder: Encoder, base: int, measured: Measured) -> None:
     inner: Any = trunk(encoder)
     width, layers = inner.config.hidden_size, inner.encoder.layers
     ids = graph.input("input_ids", ["batch", "sequence"], TensorProto.INT64)
     tokens = _tokens(graph, ids, token_table(encoder).weight, base)
     every_position = inner.embeddings.position_embedding(inner.embeddings.position_ids)
     positions = graph.add("Slice", every_position, [0], graph.add("Shape", ids, start=1), [1])
-    normed = skip_norm(graph, layers[0].layer_norm1, (tokens, positions), total=hidden_state(0), output="normed")
-    terms = stack(graph, inner.encoder, normed, outliers, causal=True)
-    last = skip_norm(graph, inner.final_layer_norm, terms, total=hidden_state(len(layers)), output="last_hidden_state")
+    terms = stack(graph, inner.encoder, (tokens, positions), measured, causal=True)
+    last = norm(graph, inner.final_layer_norm, terms, total=hidden_state(len(layers)), output="last_hidden_state")
     graph.output(last, ["batch", "sequence", width])
 
     # CUDA has ArgMax for floats only, and a node on the CPU would rule out a CUDA graph.
@@ -43,7 +43,7 @@ def text(graph: Graph, encoder: Encoder, base: int, outliers: Outliers) -> None:
         graph.output(hidden_state(depth), ["batch", "sequence", width])
 
 
-def vision(graph: Graph, model: Any, outliers: Outliers) -> None:
+def vision(graph: Graph, model: Any, measured: Measured) -> None:
     inner = getattr(model, "vision_model", model)
     config, embeddings = inner.config, inner.embeddings
     pixels = graph.input("pixel_values", ["batch", config.num_channels, config.image_size, config.image_size])
@@ -52,12 +52,11 @@ def vision(graph: Graph, model: Any, outliers: Outliers) -> None:
     positions = embeddings.position_embedding(embeddings.position_ids).clone()
     positions[0, 0] += embeddings.class_embedding  # The class token is a position whose patch is zero.
     terms = graph.add("Pad", patches, [0, 1, 0, 0, 0, 0]), positions
-    first = skip_norm(graph, inner.pre_layrnorm, terms, total="", output=hidden_state(0))
-    normed = norm(graph, inner.encoder.layers[0].layer_norm1, first, "normed")
-    value, residual, bias = stack(graph, inner.encoder, normed, outliers, causal=False)
+    first = norm(graph, inner.pre_layrnorm, terms, output=hidden_state(0))
+    value, residual, bias = stack(graph, inner.encoder, [first], measured, causal=False)
     last = graph.add("Add", graph.add("Add", value, bias), residual, outputs=["last_hidden_state"])
     graph.output(last, ["batch", embeddings.num_positions, config.hidden_size])
-    pooled = norm(graph, inner.post_layernorm, graph.add("Gather", last, 0, axis=1), "pooler_output")
+    pooled = norm(graph, inner.post_layernorm, [graph.add("Gather", last, 0, axis=1)], output="pooler_output")
     graph.output(pooled, ["batch", config.hidden_size])
     if inner is not model:
         _project(graph, pooled, model.visual_projection, "image_embeds")

@@ -1,0 +1,45 @@
+"""What an int8 export promises beside its bound."""
+
+import onnx
+import pytest
+import torch
+
+from tests.onnx.test_export import ids_of, with_outliers
+from tests.support.graphs import error, plain
+from tests.support.models import vectors
+from tests.support.oracle import assert_same, encode
+from ti_loader import attach
+from ti_loader.onnx import OnnxPromptEncoder, export
+
+LOUD = {
+    "a million times a word": vectors(9, 128) * 1e6,
+    "one channel each": torch.eye(128)[:70] * 1e4,
+    "the channels of the first position": torch.eye(128)[[5, 70, 5]] * 1e4,
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    export(with_outliers(), folder := tmp_path_factory.mktemp("int8"), "int8")
+    return folder
+
+
+@pytest.mark.parametrize("kind", LOUD)
+def test_an_embedding_far_larger_than_any_word_stays_within_the_bound(kind, folder):
+    pipe, encoder = attach(with_outliers()), OnnxPromptEncoder(folder, cache_size=0)
+    for own in (pipe, encoder):
+        own.add_textual_inversion_embedding("<loud>", LOUD[kind])
+    assert error(encoder("a <loud> cat")["prompt_embeds"], encode(pipe, "a <loud> cat")[0]) < 0.05
+    alone = encoder("two blue whales")["prompt_embeds"]
+    assert_same(encoder(["<loud>", "two blue whales", ""])["prompt_embeds"][1:2], alone, 1e-6)
+
+
+def test_no_sum_of_two_products_passes_16_bits_so_plain_onnx_runtime_is_right_on_any_cpu(folder):
+    graph = onnx.load(path := folder / "text_encoder" / "model.onnx").graph
+    matrices = [onnx.numpy_helper.to_array(w) for w in graph.initializer if w.data_type == onnx.TensorProto.INT8]
+    assert len(matrices) == 12
+    for matrix in matrices:
+        pairs = matrix.astype(int).reshape(-1, 2, matrix.shape[1])
+        assert 255 * max(pairs.clip(min=0).sum(1).max(), -pairs.clip(max=0).sum(1).min()) < 2**15
+    found = plain(path, input_ids=ids_of(folder / "tokenizer", ["two blue whales"]))["last_hidden_state"]
+    assert error(found, encode(with_outliers(), "two blue whales")[0]) < 0.05

@@ -35,6 +35,7 @@ def test_every_layer_is_fused_and_equals_pytorch_at_any_batch_size(attention, ac
     manifest = export(pipe, tmp_path)
     counts = operators(path := tmp_path / "text_encoder" / "model.onnx")
     assert (counts["MultiHeadAttention"], counts["Softmax"]) == (3, 0)
+    assert counts["Add"] == 0 and len(list(counts.elements())) <= 9 * 3 + 18  # On CUDA each is a launch.
     assert manifest.models["text_encoder"].fused["MultiHeadAttention"] == 3
     for prompts in (["a cat"], ["", "a red car", "a dog " * 30]):
         ids = ids_of(tmp_path / "tokenizer", prompts)

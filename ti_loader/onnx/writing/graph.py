@@ -54,7 +54,7 @@ class Graph:
         if name not in _GELUS:
             raise BadValueError(f"The activation {name!r} has no fused form. The export takes {', '.join(_GELUS)}.")
         if name == "quick_gelu":
-            return self.add("QuickGelu", self.add("Add", value, bias), alpha=1.702)
+            return self.add("QuickGelu", self.add("Add", value, bias) if bias.any() else value, alpha=1.702)
         return self.add(_GELUS[name], value, bias)
 
     def input(self, name: str, shape: Sequence[int | str], kind: int | None = None) -> str:

@@ -9,7 +9,7 @@ from torch import nn
 from ti_loader.onnx.names import hidden_state
 from ti_loader.onnx.writing.graph import Graph
 from ti_loader.onnx.writing.int8 import Channels, Int8Product
-from ti_loader.onnx.writing.products import Product, affine
+from ti_loader.onnx.writing.products import AfterNorm, Product, affine
 
 Measured = Mapping[nn.Module, Channels]  # It is empty unless the products are to be in 8 bits.
 
@@ -37,7 +37,8 @@ def _products(layer: Any, measured: Measured) -> _Products:
     groups = [attention.q_proj, attention.k_proj, attention.v_proj], [attention.out_proj], [mlp.fc1], [mlp.fc2]
     qkv, out, fc1, fc2 = (Product(*affine(*modules)) for modules in groups)
     if not measured:
-        return _Products(qkv, out, fc1, fc2)
+        fc1 = AfterNorm(fc1, layer.layer_norm2) if mlp.config.hidden_act == "quick_gelu" else fc1  # Others add a bias.
+        return _Products(AfterNorm(qkv, layer.layer_norm1), out, fc1, fc2)
     out = Int8Product.of(out, measured[attention.out_proj], centred=True)
     # Attention gives averages of its values, so to shift and scale those is to shift and scale its result.
     values = slice(-len(out.matrix), None)
@@ -54,7 +55,7 @@ def _attention(graph: Graph, module: Any, packed: str, bias: torch.Tensor, causa
     parts = [f"{packed}.{part}" for part in "qkv"]
     graph.add("Split", packed, axis=2, outputs=parts)
     options = {"num_heads": module.num_heads, "unidirectional": int(causal), "mask_filter_value": -1e30}
-    return graph.add("MultiHeadAttention", *parts, bias, **options)
+    return graph.add("MultiHeadAttention", *parts, bias if bias.any() else "", **options)
 
 
 def stack(graph: Graph, encoder: Any, terms: Sequence[Any], measured: Measured, *, causal: bool) -> Sequence[Any]:

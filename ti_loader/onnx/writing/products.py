@@ -37,3 +37,22 @@ class Product:
     def write_after(self, graph: Graph, activation: str, value: str, bias: torch.Tensor) -> str:
         """The product with the activation of `value + bias`."""
         return self.write(graph, graph.activation(activation, value, bias))
+
+
+class AfterNorm(Product):
+    """A product that takes in its own bias and those of the norm before it, so that no kernel has to add them.
+
+    A normalised vector sums to zero, so any one channel follows from the others. The norm puts a 1 there instead, and
+    that row of the matrix is the bias. The weakest row is given up, which adds the least rounding error to the rest.
+    """
+
+    def __init__(self, product: Product, norm: Any) -> None:
+        matrix = product.matrix * norm.weight[:, None]
+        self.spare = matrix.norm(dim=1).argmin()
+        matrix -= matrix[self.spare].clone()
+        matrix[self.spare] = product.bias + norm.bias @ product.matrix
+        super().__init__(matrix, torch.zeros_like(product.bias))
+
+    def adapted(self, weight: torch.Tensor, bias: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        one = torch.zeros_like(bias).index_fill_(0, self.spare, 1)
+        return 1 - one, one

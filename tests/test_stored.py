@@ -115,3 +115,13 @@ def test_checkpoint_and_its_output(stored):
     )
     assert list(resumed.validation) == [0, 2, 4]
     assert_same(resumed.embedding.vectors, whole.embedding.vectors, 1e-3)
+
+
+def test_a_format_2_export_and_a_sealed_pipeline(stored):
+    newer = Path(__file__).parent / "stored" / "format-2"
+    shutil.copytree(newer / "sealed-tokenizer", stored / "pipeline" / "tokenizer", dirs_exist_ok=True)
+    wanted, pipe = expected("a", ROWS, pipe=opened(stored)), attach(opened(stored))
+    assert_same(encode(pipe, "a <TOY>"), wanted, 1e-6)
+    assert_same([OnnxPromptEncoder(newer / "export")("a <toy>")["prompt_embeds"]], wanted, 2e-5)
+    pipe.enable_onnx_text_encoder(newer / "export")
+    assert_same(encode(pipe, "a <toy>"), wanted, 2e-5)

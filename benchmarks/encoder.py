@@ -3,7 +3,6 @@
 import copy
 import sys
 import time
-import warnings
 from functools import partial
 
 import onnx
@@ -11,7 +10,7 @@ import onnxruntime as ort
 import torch
 from onnxruntime.transformers.optimizer import optimize_model
 
-from benchmarks import SCRATCH
+from benchmarks import SCRATCH, vino
 from benchmarks.inputs import PROMPT, files
 from benchmarks.timing import apart, header, heats, median, once, row, show, versus
 from tests.support import models
@@ -42,27 +41,15 @@ def matrix_rate():
     return 2 * side**3 / min(median(work, repeat=21) for work in runners.values())
 
 
-class Outputs(torch.nn.Module):
-    def __init__(self, encoder):
-        super().__init__()
-        self.encoder = encoder
-
-    def forward(self, input_ids):
-        return self.encoder(input_ids)[:2]
-
-
 def usual_export(name, path):
     """PyTorch's exporter and then ONNX Runtime's optimizer. Returns the seconds and the fused attention nodes."""
     encoder = models.pipeline(full=True, size=SIZES[name]).text_encoder
-    ids, config, start = torch.ones(2, 77, dtype=torch.int64), encoder.config, time.perf_counter()
-    path.parent.mkdir()
-    with warnings.catch_warnings(action="ignore"):
-        names = {"input_names": ["input_ids"], "dynamic_axes": {"input_ids": {0: "batch"}}}
-        torch.onnx.export(Outputs(encoder).eval(), (ids,), str(path), dynamo=False, **names)
+    config, start = encoder.config, time.perf_counter()
+    vino.traced(encoder, path)
     model = optimize_model(str(path), "clip", config.num_attention_heads, config.hidden_size, opt_level=0)
     if DEVICE == "cuda":
         model.convert_float_to_float16(keep_io_types=False)
-    model.save_model_to_file(str(path), use_external_data_format=True)
+    model.save_model_to_file(str(path.with_stem("optimized")), use_external_data_format=True)
     return time.perf_counter() - start, sum("Attention" in node.op_type for node in model.nodes())
 
 
@@ -104,7 +91,7 @@ def contenders(name):
         pipe.to(DEVICE, DTYPE).enable_onnx_text_encoder(folder / dtype, cache_size=0)
     encoder = stock.to(DEVICE, DTYPE).text_encoder
     runners = {f"ti_loader {dtype}": pipe.text_encoder for dtype, pipe in pipes.items()}
-    runners |= {"PyTorch": encoder, "PyTorch export and optimizer": usual_session(folder / "usual" / "model.onnx")}
+    runners |= {"PyTorch": encoder, "PyTorch export and optimizer": usual_session(folder / "usual" / "optimized.onnx")}
     if DEVICE == "cuda":
         runners["torch.compile"] = torch.compile(encoder, mode="reduce-overhead", dynamic=False)
     else:
@@ -143,13 +130,16 @@ def compare(name):
     stock, pipes, runners = contenders(name)
     size, rate, columns = SIZES[name], matrix_rate(), {}
     operations = 2 * 77 * size["num_hidden_layers"] * 12 * size["hidden_size"] ** 2
+    hints = vino.precisions() if DEVICE == "cpu" else {}
     for batch in BATCHES:
         ids = torch.randint(49406, (batch, 77), device=DEVICE)
         ids[:, -1] = 49407
         repeat = 30 if DEVICE == "cuda" else max(1, int(min(7, 4e11 / (operations * batch))))
-        work = {label: finished(run, ids) for label, run in runners.items()}
+        peers = vino.runners(SCRATCH / name / "usual" / "model.onnx", batch, hints)
+        work = {label: finished(run, ids) for label, run in (runners | peers).items()}
         rounds = 1 if DEVICE == "cpu" and operations * batch > 2e12 else 5
         columns[batch] = heats(work, rounds=rounds, repeat=repeat, warm=3 if DEVICE == "cuda" else min(1, repeat - 1))
+        del peers, work  # Each holds a copy of the weights.
         columns[batch][f"The products alone, at {rate / 1e9:,.0f} GFLOP/s"] = operations * batch / rate
     header(f"{name} on {DEVICE}", *(f"Batch {batch}" for batch in BATCHES))
     for label in columns[1]:

@@ -1,16 +1,30 @@
-"""Each dtype's error on trained weights with huge activations. It downloads GPT-2.
+"""Each dtype's error and speed on trained weights with huge activations. It downloads GPT-2.
 
 GPT-2 has CLIP-L's shape, a causal transformer of 12 layers and width 768, so its weights fit CLIP's classes.
 """
 
+from functools import partial
+
 import torch
 from transformers import GPT2Model
 
-from benchmarks import SCRATCH
-from benchmarks.timing import header, row
+from benchmarks import SCRATCH, vino
+from benchmarks.encoder import twin
+from benchmarks.timing import header, heats, row, show
+from tests.support.graphs import error
 from tests.support.models import CLIP_L, pipeline
-from ti_loader import TILoaderError
+from ti_loader import attach
 from ti_loader.onnx import export
+
+PROMPTS = [  # None is among those on which an export measures itself.
+    "a bowl of ramen on a steel counter, steam rising, overhead view",
+    "isometric drawing of a tiny library inside a hollow tree, warm lamps, ladders, a sleeping owl, pastel palette",
+    "lowres, bad anatomy, watermark, jpeg artifacts",
+    "astronaut",
+    "aerial photograph of terraced rice fields at dawn, mist in the valleys, farmers in straw hats walking along the "
+    "ridges, water reflecting a pink sky, long shadows, medium format film, fine grain, published in 1987",
+    "cyberpunk samurai, rain, 4k wallpaper",
+]
 
 
 @torch.no_grad()
@@ -38,21 +52,43 @@ def trained_pipeline():
     return pipe
 
 
+def worst_error(found, wanted):
+    return max(error(value.clone(), reference) for value, reference in zip(found, wanted, strict=True))
+
+
+def with_loud_embedding(pipe, plain):
+    """The error of the last states for vectors that are 1,000 times as long as the model's own."""
+    size = plain.text_encoder.get_input_embeddings().weight[:49408].std()
+    loud, results = torch.randn(8, 768, generator=torch.Generator().manual_seed(0)) * size * 1000, []
+    for own in (pipe, plain):
+        with own.textual_inversion_scope({"<loud>": loud}):
+            results.append(own.encode_prompt("a photo of <loud> on a beach", "cpu", 1, False)[0])
+    return error(*results)
+
+
 @torch.no_grad()
 def main():
-    pipe = trained_pipeline()
-    clip = pipe.text_encoder
-    states = (
-        clip(**pipe.tokenizer("a photo of a cat", return_tensors="pt"), output_hidden_states=True)
-        .hidden_states[6]
-        .abs()
-    )
-    header(f"Largest activation {states.max() / states.median():,.0f} times the median", "Error")
+    plain = attach(trained_pipeline())
+    ids = plain.tokenizer(PROMPTS, padding="max_length", return_tensors="pt").input_ids
+    wanted = plain.text_encoder(ids, output_hidden_states=True)
+    runners, more = {}, {}
     for dtype in ("float32", "float16", "int8"):
-        try:
-            row(dtype, f"{export(pipe, SCRATCH / 'export', dtype).models['text_encoder'].error:.1e}")
-        except TILoaderError as error:
-            row(dtype, error)
+        export(pipe := attach(twin(plain)), SCRATCH / dtype, dtype)
+        pipe.enable_onnx_text_encoder(SCRATCH / dtype, cache_size=0)
+        states = pipe.text_encoder(ids, output_hidden_states=True).hidden_states
+        runners[label := f"ti_loader {dtype}"] = pipe.text_encoder
+        more[label] = f"{worst_error(states, wanted.hidden_states):.1e}", f"{with_loud_embedding(pipe, plain):.1e}"
+    if hints := vino.precisions():
+        vino.traced(trained_pipeline().text_encoder, path := SCRATCH / "usual" / "model.onnx")
+        runners |= vino.runners(path, 1, hints)
+    timed = {label: partial(run, ids[:1]) for label, run in runners.items() if label != "ti_loader float16"}
+    times, middle = heats(timed, rounds=9, repeat=7, warm=2), wanted.hidden_states[6].abs()
+    title = f"Largest activation {middle.max() / middle.median():,.0f} times the median"
+    header(title, "Batch 1", "Error", "In the worst layer", "With a huge embedding")
+    for label, run in runners.items():
+        last = torch.cat([run(one)[0] for one in ids.split(1)])
+        time = show(times[label]) if label in times else ""
+        row(label, time, f"{error(last, wanted[0]):.1e}", *more.get(label, ("", "")))
 
 
 if __name__ == "__main__":

@@ -56,14 +56,20 @@ def worst_error(found, wanted):
     return max(error(value.clone(), reference) for value, reference in zip(found, wanted, strict=True))
 
 
-def with_loud_embedding(pipe, plain):
-    """The error of the last states for vectors that are 1,000 times as long as the model's own."""
-    size = plain.text_encoder.get_input_embeddings().weight[:49408].std()
-    loud, results = torch.randn(8, 768, generator=torch.Generator().manual_seed(0)) * size * 1000, []
-    for own in (pipe, plain):
-        with own.textual_inversion_scope({"<loud>": loud}):
-            results.append(own.encode_prompt("a photo of <loud> on a beach", "cpu", 1, False)[0])
-    return error(*results)
+def with_large_embeddings(pipes, plain):
+    """The last states' errors for random embeddings that are many times as long as the model's own rows."""
+    size, generator = plain.text_encoder.get_input_embeddings().weight[:49408].std(), torch.Generator().manual_seed(1)
+
+    def states(pipe, vectors):
+        with pipe.textual_inversion_scope({"<large>": vectors}):
+            return pipe.encode_prompt("a photo of <large> on a beach", "cpu", 1, False)[0]
+
+    header("Times a row's length", *(f"{dtype}: median, worst of 24" for dtype in pipes))
+    for times in (1, 10, 100, 1000):
+        drawn = [torch.randn(count, 768, generator=generator) * size * times for count in (1, 2, 4, 8) * 6]
+        wanted = [states(plain, vectors) for vectors in drawn]
+        errors = [torch.stack(list(map(error, map(partial(states, pipe), drawn), wanted))) for pipe in pipes.values()]
+        row(f"{times:,}", *(f"{found.median():.1e}, {found.max():.1e}" for found in errors))
 
 
 @torch.no_grad()
@@ -71,24 +77,26 @@ def main():
     plain = attach(trained_pipeline())
     ids = plain.tokenizer(PROMPTS, padding="max_length", return_tensors="pt").input_ids
     wanted = plain.text_encoder(ids, output_hidden_states=True)
-    runners, more = {}, {}
+    pipes, runners, worst = {}, {}, {}
     for dtype in ("float32", "float16", "int8"):
         export(pipe := attach(twin(plain)), SCRATCH / dtype, dtype)
         pipe.enable_onnx_text_encoder(SCRATCH / dtype, cache_size=0)
         states = pipe.text_encoder(ids, output_hidden_states=True).hidden_states
         runners[label := f"ti_loader {dtype}"] = pipe.text_encoder
-        more[label] = f"{worst_error(states, wanted.hidden_states):.1e}", f"{with_loud_embedding(pipe, plain):.1e}"
+        pipes[dtype], worst[label] = pipe, f"{worst_error(states, wanted.hidden_states):.1e}"
     if hints := vino.precisions():
         vino.traced(trained_pipeline().text_encoder, path := SCRATCH / "usual" / "model.onnx")
         runners |= vino.runners(path, 1, hints)
     timed = {label: partial(run, ids[:1]) for label, run in runners.items() if label != "ti_loader float16"}
     times, middle = heats(timed, rounds=9, repeat=7, warm=2), wanted.hidden_states[6].abs()
     title = f"Largest activation {middle.max() / middle.median():,.0f} times the median"
-    header(title, "Batch 1", "Error", "In the worst layer", "With a huge embedding")
+    header(title, "Batch 1", "Error", "In the worst layer")
     for label, run in runners.items():
         last = torch.cat([run(one)[0] for one in ids.split(1)])
         time = show(times[label]) if label in times else ""
-        row(label, time, f"{error(last, wanted[0]):.1e}", *more.get(label, ("", "")))
+        row(label, time, f"{error(last, wanted[0]):.1e}", worst.get(label, ""))
+    del pipes["float32"]
+    with_large_embeddings(pipes, plain)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,6 @@ from ti_loader.onnx.running.runtime import sampled
 from ti_loader.onnx.running.session import Session
 from ti_loader.onnx.writing import int8, models
 from ti_loader.onnx.writing.graph import FUSED, Graph
-from ti_loader.onnx.writing.layers import Measured
 from ti_loader.onnx.writing.staging import checksums, files_of, staged
 from ti_loader.onnx.writing.triton import write_model
 from ti_loader.pipeline import patches
@@ -106,8 +105,9 @@ def export_vision(clip_vision_model: Any, folder: str | os.PathLike[str], dtype:
     twin, config = patches.float_twin(clip_vision_model), clip_vision_model.config
     shape: Any = 2, config.num_channels, config.image_size, config.image_size
     inputs = {"pixel_values": torch.randn(shape, generator=torch.Generator().manual_seed(0))}
+    measured = int8.measure(twin, inputs["pixel_values"]) if dtype == "int8" else {}
     with staged(local_path(folder), files_of(["."])) as stage:
-        model, _ = _write(twin, inputs, stage, dtype, lambda graph, measured: models.vision(graph, twin, measured))
+        model, _ = _write(twin, inputs, stage, dtype, lambda graph: models.vision(graph, twin, measured))
         manifest = Manifest(dtype, {".": model}, files=checksums(stage))
         manifest.write(stage)
     return manifest
@@ -119,9 +119,10 @@ def _write_text(slot: Slot, rows: torch.Tensor, folder: Path, dtype: str) -> Mod
     Table.forget(twin)
     trunk(twin).embeddings.token_embedding = nn.Embedding.from_pretrained(rows)
     ids = _probe_ids(slot, rows, base)
+    measured = int8.measure_text(twin, ids) if dtype == "int8" else {}
     folder.mkdir()
     model, expected = _write(
-        twin, {"input_ids": ids}, folder, dtype, lambda graph, measured: models.text(graph, twin, base, measured)
+        twin, {"input_ids": ids}, folder, dtype, lambda graph: models.text(graph, twin, base, measured)
     )
     # The probe is run again wherever the export is opened. It names each of its learned vectors in turn.
     first = ids[:1].clone()
@@ -148,14 +149,13 @@ def _probe_ids(slot: Slot, rows: torch.Tensor, base: int) -> torch.Tensor:
 
 @torch.no_grad()
 def _write(
-    model: Any, inputs: Tensors, folder: Path, dtype: str, build: Callable[[Graph, Measured], None]
+    model: Any, inputs: Tensors, folder: Path, dtype: str, build: Callable[[Graph], None]
 ) -> tuple[Model, Tensors]:
     """Write one graph and measure it. Returns also what PyTorch gave for `inputs`."""
-    with int8.measuring(model.named_modules() if dtype == "int8" else ()) as measured:
-        expected = _outputs(model, inputs)
+    expected = _outputs(model, inputs)
     with (folder / DATA_FILE).open("wb") as data:
         graph = Graph(data, dtype)
-        build(graph, dict(measured))
+        build(graph)
     proto = graph.model()
     onnx.save(proto, folder / MODEL_FILE)
     session = Session(proto, (folder / DATA_FILE).read_bytes(), Device("cpu", threads=torch.get_num_threads()))

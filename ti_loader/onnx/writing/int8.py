@@ -5,8 +5,7 @@ where the huge values gather, nor another prompt of the batch coarsens the rest.
 into the weights at export, where it costs no pass over the values.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +14,10 @@ from torch import nn
 
 from ti_loader.onnx.writing.graph import Graph
 from ti_loader.onnx.writing.products import Product
+from ti_loader.pipeline.models import Encoder, token_table
 
 MAX_SHARE = 16  # Of this many channels, at most the largest one stays in float32.
-OUTLIER = 2.5  # It does so if its root mean square is this many times that of the largest of the rest.
+OUTLIER = 1.5  # It does so if its root mean square is this many times that of the largest of the rest.
 _TINY = 1e-20
 _SHRUNK = 2.0**-24  # An outlier is made this much smaller, so that it sets no peak.
 _SILENCED = -1e4  # With this bias, every GELU gives zero.
@@ -32,20 +32,32 @@ class Channels:
     square: torch.Tensor
 
 
-@contextmanager
-def measuring(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[dict[nn.Module, Channels]]:
-    """While a model runs, measure what goes into its linear layers."""
+@torch.no_grad()
+def measure(model: nn.Module, inputs: torch.Tensor) -> dict[nn.Module, Channels]:
+    """Run a model, and measure what goes into its linear layers."""
     found: dict[nn.Module, Channels] = {}
 
-    def note(module: nn.Module, inputs: tuple[Any, ...]) -> None:
-        values = inputs[0].flatten(0, -2)
+    def note(module: nn.Module, given: tuple[Any, ...]) -> None:
+        values = given[0].flatten(0, -2)
         found[module] = Channels(values.mean(0), values.square().mean(0))
 
     with ExitStack() as hooks:
-        for name, module in modules:
+        for name, module in model.named_modules():
             if name.endswith(("q_proj", "out_proj", "fc1", "fc2")):
                 hooks.enter_context(module.register_forward_pre_hook(note))
-        yield found
+        model(inputs)
+    return found
+
+
+def measure_text(encoder: Encoder, ids: torch.Tensor) -> dict[nn.Module, Channels]:
+    """As `measure`, with one more prompt that has huge random vectors. An embedding can be unlike any word."""
+
+    def disturb(_: nn.Module, __: object, rows: torch.Tensor) -> None:
+        some = rows[-1, 2::3]
+        some.copy_(torch.randn(some.shape, generator=torch.Generator().manual_seed(0)) * rows.std() * 1000)
+
+    with token_table(encoder).register_forward_hook(disturb):
+        return measure(encoder, torch.cat([ids, ids[1:2]]))
 
 
 def _outliers(sizes: torch.Tensor) -> torch.Tensor:
@@ -90,11 +102,14 @@ class Int8Product(Product):
         """For an input that a norm or another product can adapt. It is either centred or has its outliers kept exact.
 
         Centring blurs the first position, and all others attend to its keys and values. So those are not centred.
+        They are also balanced only half way, which suits embeddings that are unlike anything that was measured.
         """
         shift = channels.mean if centred else torch.zeros_like(channels.mean)
         sizes = (channels.square - shift.square()).clamp(min=0).sqrt()
-        scale = _balance(sizes, product.matrix)
-        outliers = _outliers(sizes / scale)[: 0 if centred else None]
+        if centred:
+            return cls(product, channels, shift, _balance(sizes, product.matrix), torch.empty(0, dtype=torch.int64))
+        scale = _balance(sizes.clamp(min=sizes.median()), product.matrix).sqrt()
+        outliers = _outliers(sizes / scale)
         scale[outliers] /= _SHRUNK
         return cls(product, channels, shift, scale, outliers)
 

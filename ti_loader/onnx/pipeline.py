@@ -1,30 +1,20 @@
 """Switching a pipeline's CLIP encoders to an export."""
 
-import hashlib
 import os
-import shutil
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
-
-import platformdirs
-from filelock import FileLock
 
 from ti_loader.errors import BadValueError
 from ti_loader.onnx import weights
 from ti_loader.onnx.accuracy import check_dtype
+from ti_loader.onnx.cache import cached_export
 from ti_loader.onnx.folder import ExportFolder
-from ti_loader.onnx.manifest import FORMAT
 from ti_loader.onnx.runner import Runner
 from ti_loader.onnx.running.runtime import Runtime
 from ti_loader.onnx.running.text_encoder import output_names
 from ti_loader.onnx.tensors import usable_device
-from ti_loader.onnx.writing.exports import export
 from ti_loader.pipeline.models import execution_device
 from ti_loader.pipeline.slots import make_room, require_slots
 from ti_loader.pipeline.vocabulary import LOCK
-
-CACHED_EXPORTS = 8
 
 
 def enable(
@@ -37,7 +27,7 @@ def enable(
     if folder is None:
         dtype = check_dtype(dtype or ("float16" if str(place).startswith("cuda") else "float32"))
         usable_device(place, dtype)
-        folder = _cached_export(pipe, dtype, hashes)
+        folder = cached_export(pipe, dtype, hashes)
     opened = ExportFolder(folder)
     path, manifest = opened.path, opened.manifest
     if dtype and check_dtype(dtype) != manifest.dtype:
@@ -58,15 +48,3 @@ def enable(
         runners.append(runner)
     for runner in runners:
         runner.stand_in_for(runner.encoder)
-
-
-def _cached_export(pipe: Any, dtype: str, hashes: Sequence[str]) -> Path:
-    cache = platformdirs.user_cache_path("ti_loader", ensure_exists=True) / "onnx"
-    folder = cache / hashlib.sha256(repr((FORMAT, dtype, hashes)).encode()).hexdigest()[:32]
-    with FileLock(cache.with_suffix(".lock")):
-        if not folder.exists():
-            export(pipe, folder, dtype)
-        folder.touch()
-        for old in sorted(cache.iterdir(), key=os.path.getmtime)[:-CACHED_EXPORTS]:
-            shutil.rmtree(old, ignore_errors=True)
-    return folder

@@ -1,5 +1,8 @@
 """What an int8 export promises beside its bound."""
 
+import pickle
+import shutil
+
 import onnx
 import pytest
 import torch
@@ -43,3 +46,20 @@ def test_no_sum_of_two_products_passes_16_bits_so_plain_onnx_runtime_is_right_on
         assert 255 * max(pairs.clip(min=0).sum(1).max(), -pairs.clip(max=0).sum(1).min()) < 2**15
     found = plain(path, input_ids=ids_of(folder / "tokenizer", ["two blue whales"]))["last_hidden_state"]
     assert error(found, encode(with_outliers(), "two blue whales")[0]) < 0.05
+
+
+def test_a_window_with_a_far_larger_embedding_runs_in_float32_even_once_the_folder_is_gone(folder, tmp_path):
+    pipe, fast = attach(with_outliers()), attach(with_outliers())
+    encoder = OnnxPromptEncoder(shutil.copytree(folder, tmp_path / "copy"))
+    shutil.rmtree(tmp_path / "copy")
+    fast.enable_onnx_text_encoder(folder)
+    width = pipe.text_encoder.config.hidden_size
+    size = pipe.text_encoder.get_input_embeddings().weight.norm(dim=1).median().item()
+    for own in (pipe, fast, encoder):
+        own.load_textual_inversion_embeddings({f"<{n}>": torch.eye(2, width) * size * n for n in (9, 11, 1000)})
+    prompts = ["a <9> cat", "a <11> cat", "a <1000> cat"]
+    for found in (encoder(prompts, clip_skip=1)["prompt_embeds"], encode(fast, prompts, clip_skip=1)[0]):
+        errors = list(map(error, found, encode(pipe, prompts, clip_skip=1)[0]))
+        assert errors[0] > 1e-4 > max(errors[1:])
+    twin = pickle.loads(pickle.dumps(OnnxPromptEncoder(folder)))
+    assert_same(twin("a cat"), encoder("a cat"))

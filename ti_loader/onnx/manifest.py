@@ -19,12 +19,14 @@ class Model:
         error: Its relative error against PyTorch in float32, as measured at export.
         weights: The hash of the weights that it was written from, for each dtype they may be held in.
         base: The first id that `learned_vectors` stands for.
+        longest: In int8, a window with a vector longer than this runs on the float32 graph. None if there is none.
     """
 
     fused: dict[str, int]
     error: float
     weights: dict[str, str] = field(default_factory=dict)
     base: int = 0
+    longest: float | None = None
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ CONFIG_FILE = "config.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 INCOMING = ".ti_loader-incoming"  # This subfolder holds a finished export while its files move to their places.
 SUMS_FIT = "int8_sums_fit_16_bits"  # A graph with this in its metadata is right with any CPU's int8 instructions.
+PRECISE = "float32"  # The subfolder of an int8 graph that holds the same graph in float32.
 LEARNED = "learned_vectors"
 
 

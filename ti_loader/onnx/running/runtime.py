@@ -1,7 +1,8 @@
 """One exported text encoder at work: windows in, any of its outputs out."""
 
+import tempfile
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import onnx
@@ -10,7 +11,7 @@ import safetensors.numpy
 from ti_loader.errors import BadValueError, TILoaderError
 from ti_loader.onnx.accuracy import BOUNDS, relative_error
 from ti_loader.onnx.folder import ExportFolder
-from ti_loader.onnx.names import DATA_FILE, LEARNED, MODEL_FILE, PROBE_FILE
+from ti_loader.onnx.names import DATA_FILE, LEARNED, MODEL_FILE, PRECISE, PROBE_FILE
 from ti_loader.onnx.running import variants
 from ti_loader.onnx.running.capture import BATCHES, CapturedSession
 from ti_loader.onnx.running.devices import Device
@@ -46,6 +47,14 @@ class Wanted(NamedTuple):
     names: tuple[str, ...]
 
 
+class _Kind(NamedTuple):
+    """A session's number of layers, or None for all; whether it takes a mask; and whether it is int8's fallback."""
+
+    depth: int | None
+    masked: bool
+    precise: bool = False
+
+
 class Runtime:
     """One text encoder of an export. It keeps the results of the last `cache_size` windows.
 
@@ -68,9 +77,16 @@ class Runtime:
         if self._probe[LEARNED].shape[1] < _NARROW:
             self.device = device._replace(threads=1)
         self.outputs = [output.name for output in self.model.graph.output]
-        self._only: Session | None = None
+        self._longest = export.manifest.models[name].longest
+        self._precise = onnx.load_from_string(self.read(f"{PRECISE}/{MODEL_FILE}")) if self._longest else self.model
+        self._spare: IO[bytes] | None = None  # A copy of the float32 graph's weights, in a file that has no name.
+        self._fixed: _Kind | None = None
         self._sessions: Recent[Session] = Recent(MAX_SESSIONS)
         self._results: Recent[list[Array]] = Recent(cache_size)
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy has no sessions and no open file, and reads the export again."""
+        return vars(self) | {"_spare": None}
 
     def read(self, file: str) -> bytes:
         return self.export.read(f"{self.name}/{file}")
@@ -78,48 +94,68 @@ class Runtime:
     def fix(self, names: Sequence[str], weights: bytes, *, masked: bool) -> None:
         """Open the one session that all later runs use. It runs as deep as these outputs need.
 
-        Then no caller can make this runtime read a file, load weights or capture a CUDA graph again.
+        Then no caller can make this runtime read the export, reload its weights or capture a CUDA graph.
         """
-        self._only = self._open(variants.depth_for(names, self.outputs), masked, weights)
+        self._fixed = _Kind(variants.depth_for(names, self.outputs), masked)
+        self._sessions.put(self._fixed, self._open(self._fixed, weights))
+        if self._longest:  # These are seldom needed, so they wait on disk.
+            self._spare = tempfile.TemporaryFile()  # noqa: SIM115  # It lives as long as this object.
+            self._spare.write(self.read(f"{PRECISE}/{DATA_FILE}"))
 
-    def session(self, names: Sequence[str], *, masked: bool = False) -> Session:
+    def _weights(self, precise: bool) -> bytes:
+        if precise and self._spare:
+            self._spare.seek(0)
+            return self._spare.read()
+        return self.read(f"{PRECISE}/{DATA_FILE}" if precise else DATA_FILE)
+
+    def session(self, names: Sequence[str], *, masked: bool = False, precise: bool = False) -> Session:
         """On the CPU, a session that runs no further than these outputs need. On CUDA, one serves every depth."""
-        if self._only:
-            return self._only
-        depth = variants.depth_for(names, self.outputs) if self.device.kind == "cpu" else None
-        return self._sessions.fetched((depth, masked), lambda _: self._open(depth, masked, self.read(DATA_FILE)))
+        usual = self._fixed or _Kind(
+            variants.depth_for(names, self.outputs) if self.device.kind == "cpu" else None, masked
+        )
+        kind = _Kind(usual.depth, usual.masked, precise)
+        return self._sessions.fetched(kind, lambda _: self._open(kind, self._weights(precise)))
 
     def run(self, wanted: Sequence[Wanted]) -> tuple[list[list[Array]], int]:
         """Each window's outputs, which must not be written to, and how many windows had to be computed."""
         keys = [(window.key, names) for window, names in wanted]
         known = {key: found for key in keys if (found := self._results.get(key))} if self._results.capacity else {}
-        missing = list({key: item for key, item in zip(keys, wanted, strict=True) if key not in known}.items())
-        for start in range(0, len(missing), BATCHES[-1]):
-            some = missing[start : start + BATCHES[-1]]
+        missing = {key: item for key, item in zip(keys, wanted, strict=True) if key not in known}
+        groups: dict[bool, list[tuple[tuple[Hashable, tuple[str, ...]], Wanted]]] = {}
+        for key, item in missing.items():
+            groups.setdefault(self._needs_precision(item.window), []).append((key, item))
+        size = BATCHES[-1]
+        batches = [(precise, own[at : at + size]) for precise, own in groups.items() for at in range(0, len(own), size)]
+        for precise, some in batches:
             every = list(dict.fromkeys(name for _, item in some for name in item.names))
-            computed = self._compute([item.window for _, item in some], every)
+            computed = self._compute([item.window for _, item in some], every, precise)
             for row, (key, item) in enumerate(some):
                 known[key] = [computed[name][row] for name in item.names]
                 if self._results.capacity and len(item.names) <= _MAX_CACHED_OUTPUTS:
                     self._results.put(key, [value.copy() for value in known[key]])  # A view would keep the batch.
         return [known[key] for key in keys], len(missing)
 
-    def _compute(self, windows: Sequence[Window], names: Sequence[str]) -> Arrays:
+    def _needs_precision(self, window: Window) -> bool:
+        if not self._longest or window.vectors is None:
+            return False
+        return bool(np.linalg.norm(window.vectors, axis=1).max() > self._longest)
+
+    def _compute(self, windows: Sequence[Window], names: Sequence[str], precise: bool) -> Arrays:
         ids = np.array([window.ids for window in windows])
         inputs = {"input_ids": ids, LEARNED: self._probe[LEARNED][-1:]}
         if vectors := [window.vectors for window in windows if window.vectors is not None]:
             inputs[LEARNED] = np.concatenate(vectors)
             ids[ids >= self.base] = np.arange(self.base, self.base + len(inputs[LEARNED]))
-        session = self.session(names, masked=any(window.mask is not None for window in windows))
+        session = self.session(names, masked=any(window.mask is not None for window in windows), precise=precise)
         if variants.MASK in session.inputs:
             whole = np.ones(ids.shape[1])
             inputs[variants.MASK] = np.array([whole if w.mask is None else w.mask for w in windows], np.int32)
         return session.run(inputs, names)
 
-    def _open(self, depth: int | None, masked: bool, weights: bytes) -> Session:
-        model = variants.edited(self.model, depth=depth, masked=masked)
+    def _open(self, kind: _Kind, weights: bytes) -> Session:
+        model = variants.edited(self._precise if kind.precise else self.model, depth=kind.depth, masked=kind.masked)
         if self.device.kind == "cuda":
-            session: Session = CapturedSession(model, weights, self.device, self._probe_inputs(masked))
+            session: Session = CapturedSession(model, weights, self.device, self._probe_inputs(kind.masked))
         else:
             session = Session(variants.with_plain_norms(model), weights, self.device)
         self.check(session)  # The export was measured on another device, perhaps.

@@ -18,7 +18,7 @@ from ti_loader.errors import BadValueError, TILoaderError
 from ti_loader.onnx import weights
 from ti_loader.onnx.accuracy import BOUNDS, check_dtype, relative_error
 from ti_loader.onnx.manifest import Manifest, Model
-from ti_loader.onnx.names import DATA_FILE, LEARNED, MODEL_FILE, PROBE_FILE, hidden_state
+from ti_loader.onnx.names import DATA_FILE, LEARNED, MODEL_FILE, PRECISE, PROBE_FILE, hidden_state
 from ti_loader.onnx.running.devices import Device
 from ti_loader.onnx.running.runtime import sampled
 from ti_loader.onnx.running.session import Session
@@ -124,6 +124,10 @@ def _write_text(slot: Slot, rows: torch.Tensor, folder: Path, dtype: str) -> Mod
     model, expected = _write(
         twin, {"input_ids": ids}, folder, dtype, lambda graph: models.text(graph, twin, base, measured)
     )
+    if dtype == "int8":
+        (folder / PRECISE).mkdir()
+        _write(twin, {"input_ids": ids}, folder / PRECISE, "float32", lambda graph: models.text(graph, twin, base, {}))
+        model = replace(model, longest=int8.LONGEST * rows[:base].norm(dim=1).median().item())
     # The probe is run again wherever the export is opened. It names each of its learned vectors in turn.
     first = ids[:1].clone()
     learned = first >= base

@@ -18,6 +18,9 @@ from ti_loader.pipeline.models import Encoder, token_table
 
 MAX_SHARE = 16  # Of this many channels, at most the largest one stays in float32.
 OUTLIER = 1.5  # It does so if its root mean square is this many times that of the largest of the rest.
+# Past this many times the length of a word's row, an embedding can make the model so sensitive that 8 bits miss the
+# bound. A window that has one runs in float32.
+LONGEST = 10
 _TINY = 1e-20
 _SHRUNK = 2.0**-24  # An outlier is made this much smaller, so that it sets no peak.
 _SILENCED = -1e4  # With this bias, every GELU gives zero.

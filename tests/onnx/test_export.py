@@ -35,6 +35,7 @@ def test_every_layer_is_fused_and_equals_pytorch_at_any_batch_size(attention, ac
     manifest = export(pipe, tmp_path)
     counts = operators(path := tmp_path / "text_encoder" / "model.onnx")
     assert (counts["MultiHeadAttention"], counts["Softmax"]) == (3, 0)
+    assert counts["Add"] == 0 and len(list(counts.elements())) <= 9 * 3 + 18  # On CUDA each is a launch.
     assert manifest.models["text_encoder"].fused["MultiHeadAttention"] == 3
     for prompts in (["a cat"], ["", "a red car", "a dog " * 30]):
         ids = ids_of(tmp_path / "tokenizer", prompts)
@@ -172,5 +173,7 @@ def test_the_triton_repository_suits_its_schema_and_runs(tmp_path):
     config = text_format.Parse((folder / "config.pbtxt").read_text(), ModelConfig())
     assert [(i.name, i.data_type, list(i.dims)) for i in config.input] == [("input_ids", TYPE_INT64, [77])]
     found = plain(folder / "1" / "model.onnx", input_ids=ids_of(tmp_path / "tokenizer", ["<a>"]))
-    assert {o.name: list(o.dims) for o in config.output} == {n: list(v.shape[1:]) for n, v in found.items()}
+    assert {o.name: list(o.dims) for o in config.output} == {"last_hidden_state": [77, 32], "pooler_output": [32]}
+    assert all(list(o.dims) == list(found[o.name].shape[1:]) for o in config.output)
+    assert "Triton 26.06 or later" in (folder / "config.pbtxt").read_text()
     assert_same(found["last_hidden_state"], expected(vectors(1))[0], 1e-5)

@@ -83,7 +83,9 @@ class MultiTokenMixin(_Base):  # type: ignore[misc,valid-type]
             Text that tokenises like the original. The same characters in a plain `str` reach no vector.
         """
         own, sampling = Vocabulary.of(self), (vector_shuffle, prop_tokens_to_load)
-        return expansion.each_text(text, lambda one: expansion.expand(one, expansion.uses_in(one, own, *sampling), own))
+        return expansion.each_text(
+            text, lambda one: expansion.expand(one, expansion.uses_in(one, self, *sampling), own)
+        )
 
     def __call__(
         self,
@@ -201,7 +203,7 @@ def _take_over(tokenizer: Any) -> None:
     if note := tokenizer.init_kwargs.get(saved_tokens.STATE_KEY):
         backend, entries = saved_tokens.read(tokenizer.backend_tokenizer, note)
         patches.set_backend(tokenizer, backend)
-        del tokenizer.init_kwargs[saved_tokens.STATE_KEY]
+        own.saved_note = tokenizer.init_kwargs.pop(saved_tokens.STATE_KEY)
         for entry in entries:
             own.add_placeholder(entry)
     vars(tokenizer)[ATTRIBUTE] = own

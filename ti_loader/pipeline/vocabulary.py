@@ -35,6 +35,7 @@ class Vocabulary:
         syntax: How its pipelines read prompts.
         empty_prompt: The encoder's states for the empty prompt, each with a fingerprint of the encoder.
         placeholders: For each id of an entry that has no vectors, that entry.
+        saved_note: What the tokenizer's files said of its triggers, if it was opened with any.
     """
 
     def __init__(self, parent: "Vocabulary | None" = None) -> None:
@@ -45,13 +46,14 @@ class Vocabulary:
         self.syntax: Syntax = parent.syntax if parent else NO_SYNTAX
         self.empty_prompt: Recent[tuple[object, Any]] = parent.empty_prompt if parent else Recent(4)
         self.placeholders: dict[int, Entry] = {}
+        self.saved_note: dict[str, Any] = {}
         self.cache: tuple[Any, dict[int, AddedToken], Words] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"cache": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"saved_note": {}} | state)
         if self.table:
             self.table.in_use = True
 
@@ -99,13 +101,13 @@ class Vocabulary:
         with LOCK:
             return lexicon.find(text, self.lexicons())
 
-    def resolve(self, text: str, uses: list[Use], versions: dict[str, Version]) -> list[Use]:
+    def resolve(self, text: str, uses: list[Use], words: Words, versions: dict[str, Version]) -> list[Use]:
         """Add the text's registry references to what `find` gave. This may wait for the registry."""
         chain = self.chain
         loaded = [own.lexicon for own in chain]
         if found := next(own.references for own in chain if not own.has_parents_registry):
             try:
-                uses = found[0].added_to(text, uses, found[1], versions)
+                uses = found[0].added_to(text, uses, words, found[1], versions)
             except NotFoundError:
                 scopes.refuse_out_of_reach(text, uses, loaded)
                 raise

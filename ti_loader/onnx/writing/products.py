@@ -1,0 +1,58 @@
+"""A linear layer as a matrix product in the graph."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ti_loader.onnx.writing.graph import Graph
+
+
+def affine(*modules: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """The `[in, out]` matrix and the bias of linear layers that share an input, side by side."""
+    matrices, biases = [], []
+    for module in modules:
+        bias = module(torch.zeros(module.in_features))
+        # Whatever adapter wraps a layer, its answer to each unit vector is a row of the merged matrix.
+        matrices.append(module.weight.T if type(module) is nn.Linear else module(torch.eye(module.in_features)) - bias)
+        biases.append(bias)
+    return torch.cat(matrices, dim=1) if len(modules) > 1 else matrices[0], torch.cat(biases)
+
+
+@dataclass
+class Product:
+    """`value @ matrix + bias`, for `[batch, sequence, in]` values. The operator that follows adds the bias."""
+
+    matrix: torch.Tensor
+    bias: torch.Tensor
+
+    def adapted(self, weight: torch.Tensor, bias: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The weight and the bias that the norm or the product before this one must use in place of its own."""
+        return weight, bias
+
+    def write(self, graph: Graph, value: str) -> str:
+        return graph.add("MatMul", value, self.matrix)
+
+    def write_after(self, graph: Graph, activation: str, value: str, bias: torch.Tensor) -> str:
+        """The product with the activation of `value + bias`."""
+        return self.write(graph, graph.activation(activation, value, bias))
+
+
+class AfterNorm(Product):
+    """A product that takes in its own bias and those of the norm before it, so that no kernel has to add them.
+
+    A normalised vector sums to zero, so any one channel follows from the others. The norm puts a 1 there instead, and
+    that row of the matrix is the bias. The weakest row is given up, which adds the least rounding error to the rest.
+    """
+
+    def __init__(self, product: Product, norm: Any) -> None:
+        matrix = product.matrix * norm.weight[:, None]
+        self.spare = matrix.norm(dim=1).argmin()
+        matrix -= matrix[self.spare].clone()
+        matrix[self.spare] = product.bias + norm.bias @ product.matrix
+        super().__init__(matrix, torch.zeros_like(product.bias))
+
+    def adapted(self, weight: torch.Tensor, bias: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        one = torch.zeros_like(bias).index_fill_(0, self.spare, 1)
+        return 1 - one, one

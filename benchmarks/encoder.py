@@ -94,7 +94,7 @@ def contenders(name):
     runners |= {"PyTorch": encoder, "PyTorch export and optimizer": usual_session(folder / "usual" / "optimized.onnx")}
     if DEVICE == "cuda":
         runners["torch.compile"] = torch.compile(encoder, mode="reduce-overhead", dynamic=False)
-    else:
+    elif any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")):
         runners["PyTorch bfloat16"] = copy.deepcopy(encoder).bfloat16()
     return stock, pipes, runners
 

@@ -14,7 +14,7 @@ from tests.support.s3 import Bucket
 from tests.support.servers import s3_error
 from ti_loader import Registry, TILoaderError
 from ti_loader.errors import AccessError, NotFoundError
-from ti_loader.pipeline.vocabulary import Vocabulary
+from ti_loader.pipeline.vocabulary import Vocabulary, words_of
 
 
 def test_a_version_is_erased_and_the_others_stay(place, tmp_path):
@@ -95,7 +95,9 @@ def test_only_a_number_or_a_whole_name_can_be_purged(registry):
 
 def entry_of(pipe, prompt):
     """A weak reference to what the pipeline holds in memory for a reference."""
-    return weakref.ref(Vocabulary.of(pipe.tokenizer).resolve(prompt, [], {})[0].entry.embedding)
+    return weakref.ref(
+        Vocabulary.of(pipe.tokenizer).resolve(prompt, [], words_of(pipe.tokenizer), {})[0].entry.embedding
+    )
 
 
 def is_in_memory(secret):

@@ -8,9 +8,9 @@ from ti_loader.onnx import weights
 from ti_loader.onnx.accuracy import check_dtype
 from ti_loader.onnx.cache import cached_export
 from ti_loader.onnx.folder import ExportFolder
-from ti_loader.onnx.runner import Runner
 from ti_loader.onnx.running.runtime import Runtime
 from ti_loader.onnx.running.text_encoder import output_names
+from ti_loader.onnx.stand_in import OnnxStandIn
 from ti_loader.onnx.tensors import usable_device
 from ti_loader.pipeline.models import execution_device
 from ti_loader.pipeline.slots import make_room, require_slots
@@ -40,11 +40,11 @@ def enable(
             )
     with LOCK:
         make_room(slots, [1] * len(slots))  # Growing a table later would cost another hash of the weights.
-    runners, where = [], usable_device(place, manifest.dtype)
+    stand_ins, where = [], usable_device(place, manifest.dtype)
     for slot in slots:
         role = slot.role
-        runner = Runner(slot.encoder, Runtime(opened, role.name, where, cache_size), manifest.models[role.name])
-        runner.runtime.session(output_names(role, runner.layers, role.layers_left_out(None)) or [runner.pooled])
-        runners.append(runner)
-    for runner in runners:
-        runner.stand_in_for(runner.encoder)
+        stand_in = OnnxStandIn(slot.encoder, Runtime(opened, role.name, where, cache_size), manifest.models[role.name])
+        stand_in.runtime.session(output_names(role, stand_in.layers, role.layers_left_out(None)) or [stand_in.pooled])
+        stand_ins.append(stand_in)
+    for stand_in in stand_ins:
+        stand_in.stand_in_for(stand_in.encoder)

@@ -20,7 +20,7 @@ from ti_loader.pipeline import patches, rows
 from ti_loader.pipeline.models import Encoder, token_table
 
 
-class Runner(patches.StandIn):
+class OnnxStandIn(patches.StandIn):
     """Answers in place of the encoder for as long as PyTorch would give the same, and raises once it would not."""
 
     def __init__(self, encoder: Encoder, runtime: Runtime, model: Model) -> None:
@@ -83,13 +83,13 @@ class Runner(patches.StandIn):
 class _Results:
     """The outputs of one call, computed in at most two runs."""
 
-    def __init__(self, runner: Runner, windows: Sequence[Window], device: torch.device) -> None:
-        self.runner, self.windows, self.device = runner, windows, device
-        self.dtype = token_table(runner.encoder).weight.dtype
+    def __init__(self, stand_in: OnnxStandIn, windows: Sequence[Window], device: torch.device) -> None:
+        self.stand_in, self.windows, self.device = stand_in, windows, device
+        self.dtype = token_table(stand_in.encoder).weight.dtype
         self.known: dict[str, torch.Tensor] = {}
 
     def compute(self, names: Sequence[str]) -> dict[str, torch.Tensor]:
-        rows, _ = self.runner.runtime.run([Wanted(window, tuple(names)) for window in self.windows])
+        rows, _ = self.stand_in.runtime.run([Wanted(window, tuple(names)) for window in self.windows])
         for name, values in zip(names, zip(*rows, strict=True), strict=True):
             self.known.setdefault(name, torch.from_numpy(np.array(values)).to(self.device, self.dtype))
         return self.known
@@ -100,11 +100,11 @@ class _Results:
     def _get(self, name: str) -> torch.Tensor:
         if name in self.known:
             return self.known[name]
-        runner = self.runner
+        stand_in = self.stand_in
         if self.known:
-            return self.compute(runner.runtime.outputs)[name]
-        if runner.pooled == "pooler_output" and name.startswith("hidden_states"):
+            return self.compute(stand_in.runtime.outputs)[name]
+        if stand_in.pooled == "pooler_output" and name.startswith("hidden_states"):
             return self.compute([name])[name]
         # Whoever reads a projection's hidden state reads its pooled vector too, which takes every layer.
-        usual = [runner.pooled, "last_hidden_state", hidden_state(runner.layers - 1), name]
+        usual = [stand_in.pooled, "last_hidden_state", hidden_state(stand_in.layers - 1), name]
         return self.compute(list(dict.fromkeys(usual)))[name]

@@ -29,7 +29,7 @@ def register(commands: _options.Commands) -> None:
     for name, kind, default, text in (
         ("--port", int, 8000, "the port"),
         ("--workers", _options.count, 1, "processes for each GPU, or for the CPU"),
-        ("--max-batch", _options.count, 8, "requests encoded together"),
+        ("--max-batch", _options.count, 32, "requests encoded together"),
         ("--max-queue", _options.count, 256, "requests in hand before the next gets 503"),
         ("--cache-size", int, 64, "windows whose results each worker keeps"),
         ("--refresh-seconds", float, 30, "how soon a moved alias is seen"),

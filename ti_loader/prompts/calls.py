@@ -78,7 +78,7 @@ class Batch:
     def weighted_rows(self) -> list[int]:
         """The indexes of the windows whose states a weight changes."""
         is_read = self.reader.role.states is not None and self.reader.syntax.tool is not None
-        return [row for row, window in enumerate(self.windows) if is_read and set(window.weights) - {1.0}]
+        return [row for row, window in enumerate(self.windows) if set(window.weights) - {1.0}] if is_read else []
 
     def framed(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The windows as rows of ids, and as rows of an attention mask."""

@@ -1,6 +1,7 @@
 """Plain text to token ids, for one text encoder."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
 from itertools import count, takewhile
 from typing import cast
 
@@ -11,6 +12,7 @@ from tokenizers import AddedToken, Tokenizer
 # Each row that ti_loader owns has an added token, so that nobody else's token takes its id. These match only in upper
 # case. CLIP lowers all other text, so lowering a typed one makes it ordinary text that reads the same.
 RESERVED = "<TI#"
+_REMEMBERED, _LONGEST_REMEMBERED = 16384, 32  # How many words' ids are kept, and the characters of each.
 
 
 def reserved_token(token_id: int) -> str:
@@ -34,19 +36,26 @@ class Words:
         self.start, self.end, self.pad = () if start is None else (start,), end, pad
         self._added_keys = {token.content.lower() for token in added.values()}
         self._added_names = {i: f"{token.content}</w>" for i, token in added.items()}
-        self._stock = _following(backend, added)
-        self._tokenizer = self._stock[0]
+        self._stock = _Spelling(backend, added)
+        self._tokenizer = self._stock.tokenizer
+        # CLIP reads each word alone, unless an added token has several. Most words of a prompt have been seen before.
+        self._reads_word_by_word = start is not None and all(len(key.split()) == 1 for key in self._added_keys)
         # SD 2.x and SDXL pad with `!`, so transformers reads a typed one as padding. A1111 and ComfyUI read a word.
         unpadded = {i: token for i, token in added.items() if i != pad or token.content != "!"}
-        self._other_tools = self._stock if len(unpadded) == len(added) else _following(backend, unpadded)
+        self._other_tools = self._stock if len(unpadded) == len(added) else _Spelling(backend, unpadded)
 
     def ids(self, text: str, *, as_other_tools: bool = False) -> list[int]:
         """The ids of a text, with no start or end token."""
         if not text or text.isspace():
             return []
-        tokenizer, added = self._other_tools if as_other_tools else self._stock
-        ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return [real for own in ids for real in added.get(own, (own,))] if added else ids
+        spelling = self._other_tools if as_other_tools else self._stock
+        if not self._reads_word_by_word:
+            return spelling.ids(text)
+        return [
+            token
+            for word in text.split(" ")
+            for token in (spelling.remembered(word) if len(word) <= _LONGEST_REMEMBERED else spelling.ids(word))
+        ]
 
     def text(self, ids: Sequence[int]) -> str:
         """What these ids read as."""
@@ -75,19 +84,28 @@ class Words:
         return ids, mask
 
 
-def _following(backend: Tokenizer, added: Mapping[int, AddedToken]) -> tuple[Tokenizer, dict[int, list[int]]]:
-    """A tokenizer with the backend's vocabulary and these added tokens, and the backend's ids for those.
+class _Spelling:
+    """A tokenizer with the backend's vocabulary and these added tokens, which gives the backend's ids for those.
 
     Added tokens may get other ids here. Diffusers spells the later vectors of one as `token_1`, `token_2` and so on.
     """
-    tokenizer = Tokenizer(backend.model)
-    tokenizer.normalizer, tokenizer.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
-    tokenizer.decoder = backend.decoder
-    tokenizer.add_tokens(list(added.values()))
-    ids, real = {token.content: token_id for token_id, token in added.items()}, {}
-    for name, token_id in ids.items():
-        later = takewhile(ids.__contains__, (f"{name}_{row}" for row in count(1)))
-        own, wanted = cast(int, tokenizer.token_to_id(name)), [token_id, *map(ids.__getitem__, later)]
-        if wanted != [own]:
-            real[own] = wanted
-    return tokenizer, real
+
+    def __init__(self, backend: Tokenizer, added: Mapping[int, AddedToken]) -> None:
+        self.tokenizer = tokenizer = Tokenizer(backend.model)
+        tokenizer.normalizer, tokenizer.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        tokenizer.decoder = backend.decoder
+        tokenizer.add_tokens(list(added.values()))
+        ids = {token.content: token_id for token_id, token in added.items()}
+        real: dict[int, list[int]] = {}
+        for name, token_id in ids.items():
+            later = takewhile(ids.__contains__, (f"{name}_{row}" for row in count(1)))
+            own, wanted = cast(int, tokenizer.token_to_id(name)), [token_id, *map(ids.__getitem__, later)]
+            if wanted != [own]:
+                real[own] = wanted
+        self.ids = partial(_ids, tokenizer, real)
+        self.remembered = lru_cache(_REMEMBERED)(self.ids)
+
+
+def _ids(tokenizer: Tokenizer, real: Mapping[int, list[int]], text: str) -> list[int]:
+    ids: list[int] = tokenizer.encode(text, add_special_tokens=False).ids
+    return [token for own in ids for token in real.get(own, (own,))] if real else ids

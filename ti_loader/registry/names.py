@@ -1,5 +1,6 @@
 """Names, aliases and the references that are made of them."""
 
+import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from ti_loader.prompts.triggers import key_of
 LATEST = "latest"
 MAX_ESCAPED = 200  # File systems stop at 255 bytes.
 _NAME = regex.compile(r"(?!.*\.\.)[\p{L}\p{N}_][\p{L}\p{M}\p{N}_.+-]*")
-_BRACKETED = regex.compile(r"<([^<>\s]{1,420})>")
+_BRACKETED = re.compile(r"<([^<>\s]{1,420})>")
 
 
 class Reference(NamedTuple):

@@ -26,6 +26,8 @@ Place = tuple[int, int, str]  # Where a reference starts and ends in a text, and
 
 def unclaimed(text: str, uses: Sequence[Use], words: Words) -> Iterator[Place]:
     """The references in a text, but for those that a loaded trigger covers or that the tokenizer has as a token."""
+    if "<" not in text:
+        return
     covered = bytearray(len(text))
     for use in uses:
         covered[use.start : use.end] = b"\1" * (use.end - use.start)

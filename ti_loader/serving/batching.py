@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -11,7 +13,7 @@ from ti_loader.onnx.running.conditioner import Conditioner, Job, Outputs
 from ti_loader.serving.limits import Line
 from ti_loader.serving.metrics import Metrics
 from ti_loader.serving.protocol import MAX_WINDOWS, QUEUE_SECONDS, Refusal, gone
-from ti_loader.threads.background import in_thread
+from ti_loader.threads import background
 
 STUCK_SECONDS = 300  # Several times what the largest batch takes on two cores.
 _log = logging.getLogger(__name__)
@@ -31,8 +33,11 @@ class _Waiting(NamedTuple):
     done: asyncio.Future[Done]
 
 
+_Outcome = tuple[_Waiting, Done | Refusal]
+
+
 class Batcher:
-    """Tenants take turns, so one with many requests delays another by one batch at most.
+    """Its thread takes the next batch itself, so the encoders do not idle while the event loop is busy.
 
     Attributes:
         failure: Why the encoders can no longer be used, once that is so.
@@ -40,9 +45,10 @@ class Batcher:
 
     def __init__(self, conditioner: Conditioner, max_batch: int, metrics: Metrics) -> None:
         self._conditioner, self._max_batch, self._metrics = conditioner, max_batch, metrics
+        self._lock = threading.Lock()  # For the next three.
         self._line: Line[_Waiting] = Line()
-        self._task: asyncio.Task[None] | None = None
         self._running: list[_Waiting] = []
+        self._is_working = False
         self._started = 0.0
         self.failure: str | None = None
 
@@ -52,59 +58,57 @@ class Batcher:
             raise _failed()
         loop = asyncio.get_running_loop()
         waiting = _Waiting(job, time.monotonic(), is_gone, loop.create_future())
-        self._line.add(tenant, waiting)
-        self._task = self._task or loop.create_task(self._work())
+        with self._lock:
+            self._line.add(tenant, waiting)
+            was_working, self._is_working = self._is_working, True
+        if not was_working:
+            background.start(partial(self._work, loop))
         return waiting.done
 
     def watch(self) -> None:
-        """Refuse what has waited too long, and notice a batch that does not end. Call it every so often."""
-        now = time.monotonic()
-        for waiting in self._line:
-            if waiting.is_gone():
-                _settle(waiting, gone())
-            elif now > waiting.since + QUEUE_SECONDS:
-                _settle(waiting, Refusal(504, f"No encoder took the request within {QUEUE_SECONDS} seconds."))
-        if self._running and now > self._started + STUCK_SECONDS:
-            self._fail(f"A batch has not ended after {STUCK_SECONDS} seconds.")
+        """Refuse what cannot be encoded any more, and notice a batch that does not end. Call it every so often."""
+        with self._lock:
+            now, running, queued = time.monotonic(), self._running, list(self._line)
+        if running and now > self._started + STUCK_SECONDS:
+            self.failure = f"A batch has not ended after {STUCK_SECONDS} seconds."
+        if self.failure:
+            _settle([(waiting, _failed()) for waiting in running + queued])
+        late = f"No encoder took the request within {QUEUE_SECONDS} seconds."
+        _settle([(waiting, gone()) for waiting in queued if waiting.is_gone()])
+        _settle([(waiting, Refusal(504, late)) for waiting in queued if now > waiting.since + QUEUE_SECONDS])
 
-    async def _work(self) -> None:
-        while batch := self._next_batch():
-            self._running, self._started = batch, time.monotonic()
-            await self._run(batch)
-            self._running = []
-        self._task = None
+    def _work(self, loop: asyncio.AbstractEventLoop) -> None:
+        with suppress(RuntimeError):  # The loop has closed, because the server has stopped.
+            while batch := self._next_batch():
+                loop.call_soon_threadsafe(_settle, self._outcomes(batch))
 
     def _next_batch(self) -> list[_Waiting]:
         batch: list[_Waiting] = []
         windows = 0
-        while self._line and len(batch) < self._max_batch and windows < MAX_WINDOWS:
-            if (waiting := self._line.pop()).is_gone():
-                _settle(waiting, gone())
-            if not waiting.done.done():
-                batch.append(waiting)
-                windows += waiting.job.size
+        with self._lock:
+            while self._line and len(batch) < self._max_batch and windows < MAX_WINDOWS:
+                if (waiting := self._line.pop()).is_gone():
+                    waiting.done.get_loop().call_soon_threadsafe(_settle, [(waiting, gone())])
+                elif not waiting.done.done():
+                    batch.append(waiting)
+                    windows += waiting.job.size
+            self._started, self._running, self._is_working = time.monotonic(), batch, bool(batch)
         return batch
 
-    async def _run(self, batch: Sequence[_Waiting]) -> None:
-        try:
-            done = await in_thread(partial(self._encode, [waiting.job for waiting in batch]))
-        except Exception:  # noqa: BLE001
-            _log.exception("A batch could not be encoded.")
-        else:
-            for waiting, outputs in zip(batch, done, strict=True):
-                _settle(waiting, Done(outputs, len(batch)))
-            return
-        try:
-            await in_thread(self._conditioner.check)
-        except Exception as error:  # noqa: BLE001
-            self._fail(str(error))
-            return
+    def _outcomes(self, batch: Sequence[_Waiting]) -> list[_Outcome]:
+        if not self.failure:
+            try:
+                outputs = self._encode([waiting.job for waiting in batch])
+                return [(waiting, Done(own, len(batch))) for waiting, own in zip(batch, outputs, strict=True)]
+            except Exception:  # noqa: BLE001
+                _log.exception("A batch could not be encoded.")
+                self._check_encoders()
+        if self.failure:
+            return [(waiting, _failed()) for waiting in batch]
         if len(batch) == 1:
-            _settle(batch[0], Refusal(500, "This request could not be encoded. The server's log has the cause."))
-            return
-        for waiting in batch:  # The encoders work, so one job is to blame, and fails alone.
-            if not self.failure:
-                await self._run([waiting])
+            return [(batch[0], Refusal(500, "This request could not be encoded. The server's log has the cause."))]
+        # The encoders work, so one job is to blame, and it fails alone.
+        return [outcome for waiting in batch for outcome in self._outcomes([waiting])]
 
     def _encode(self, jobs: Sequence[Job]) -> list[Outputs]:
         start = time.perf_counter()
@@ -113,20 +117,23 @@ class Batcher:
         self._metrics.looked_up(sum(job.size for job in jobs) - computed, computed, "results")
         return outputs
 
-    def _fail(self, reason: str) -> None:
-        self.failure = reason
-        for waiting in (*self._running, *self._line):
-            _settle(waiting, _failed())
+    def _check_encoders(self) -> None:
+        try:
+            self._conditioner.check()
+        except Exception as error:  # noqa: BLE001
+            self.failure = str(error) or type(error).__name__
 
 
 def _failed() -> Refusal:
     return Refusal(503, "This server's encoder has failed, and the server is stopping. Try again.")
 
 
-def _settle(waiting: _Waiting, outcome: Done | Refusal) -> None:
-    if waiting.done.done():
-        return
-    if isinstance(outcome, Refusal):
-        waiting.done.set_exception(outcome)
-    else:
-        waiting.done.set_result(outcome)
+def _settle(outcomes: Sequence[_Outcome]) -> None:
+    """Only the event loop may call this. A job keeps its first outcome."""
+    for waiting, outcome in outcomes:
+        if waiting.done.done():
+            continue
+        if isinstance(outcome, Refusal):
+            waiting.done.set_exception(outcome)
+        else:
+            waiting.done.set_result(outcome)

@@ -93,7 +93,8 @@ def _check_triggers(count: int) -> None:
 def _parsed(body: bytes) -> dict[str, Any]:
     try:
         fields = json.loads(body)
-        json.dumps(fields, ensure_ascii=False).encode()  # JSON can spell half a character, which no tokenizer takes.
+        if b"\\u" in body:  # JSON can spell half a character, which no tokenizer takes.
+            json.dumps(fields, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
         raise BadValueError(f'The body is not valid JSON text ({error}). Send {{"prompt": "..."}}.') from error
     if not isinstance(fields, dict) or fields.keys() - set(_FIELDS):

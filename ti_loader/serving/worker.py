@@ -1,6 +1,7 @@
 """One process of the server. It opens the export, and answers HTTP until it is stopped or its encoder fails."""
 
 import asyncio
+import gc
 import logging
 import os
 import socket
@@ -32,6 +33,8 @@ def work(
     if place.kind == "cuda":
         onnxruntime.preload_dlls()  # It finds CUDA's libraries among NVIDIA's wheels.
     app = App(settings, keys, export, Conditioner(export, place, settings.cache_size))
+    gc.freeze()  # What is loaded stays, so the collector need not walk it again and again.
+    gc.set_threshold(10_000)
     wait()
     _Server(app).run([listener])
     if app.encoding.batcher.failure:

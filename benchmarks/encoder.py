@@ -20,6 +20,8 @@ from ti_loader.onnx import export
 DEVICE = "cuda" if "cuda" in sys.argv else "cpu"
 DTYPE = torch.float16 if DEVICE == "cuda" else torch.float32
 SIZES = {"CLIP-L": models.CLIP_L, "bigG": models.BIG_G}
+# On any other CPU it is several times slower than float32, and so is no peer's best.
+HAS_BFLOAT16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
 BATCHES = (1, 2, 8, 64)
 
 
@@ -94,7 +96,7 @@ def contenders(name):
     runners |= {"PyTorch": encoder, "PyTorch export and optimizer": usual_session(folder / "usual" / "optimized.onnx")}
     if DEVICE == "cuda":
         runners["torch.compile"] = torch.compile(encoder, mode="reduce-overhead", dynamic=False)
-    elif any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")):
+    elif HAS_BFLOAT16:
         runners["PyTorch bfloat16"] = copy.deepcopy(encoder).bfloat16()
     return stock, pipes, runners
 

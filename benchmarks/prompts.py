@@ -14,7 +14,7 @@ import torch
 import transformers
 from compel import CompelForSD
 
-from benchmarks.encoder import twin
+from benchmarks.encoder import HAS_BFLOAT16, twin
 from benchmarks.timing import header, heats, median, once, row, show, versus
 from tests.support import models
 from ti_loader import attach
@@ -67,7 +67,8 @@ def runners(stock, pipes, tokens):
         for syntax in ("a1111", "comfy")
         for form in ("weighted", "unweighted")
     }
-    for name, peer in {"float32": twin(stock), "bfloat16": copy.deepcopy(stock).to(torch.bfloat16)}.items():
+    peers = {"float32": twin(stock)} | ({"bfloat16": copy.deepcopy(stock).to(torch.bfloat16)} if HAS_BFLOAT16 else {})
+    for name, peer in peers.items():
         work[f"compel, {name}", ""] = partial(lambda compel: compel(*texts("compel")), CompelForSD(peer))
         if importlib.util.find_spec("sd_embed"):
             from sd_embed.embedding_funcs import get_weighted_text_embeddings_sd15 as sd_embed

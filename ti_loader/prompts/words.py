@@ -68,6 +68,8 @@ class Words:
 
     def is_word(self, key: str) -> bool:
         """Whether the vocabulary has this text as one token."""
+        if self.start and key.isascii() and key.isprintable() and self._tokenizer.token_to_id(f"{key}</w>") is None:
+            return key in self._added_keys  # CLIP's vocabulary spells these characters as they are.
         pieces = self._tokenizer.pre_tokenizer.pre_tokenize_str(key)
         return key in self._added_keys or (len(pieces) == 1 and len(self._tokenizer.model.tokenize(pieces[0][0])) == 1)
 

@@ -31,6 +31,21 @@ def _own_folders(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """Run a command in an empty folder. Returns what it printed, as `.out` and `.err`."""
+    from ti_loader.cli import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words, code=0):
+        capsys.readouterr()
+        assert main(list(map(str, words))) == code
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
 def pipe():
     from tests.support.models import pipeline
     from ti_loader import attach

@@ -23,17 +23,14 @@ from ti_loader.toy.shapes import orange_share
 
 
 @pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    """Run a command in an empty folder. Returns what it printed, or on a failure its message."""
-    monkeypatch.chdir(tmp_path)
+def run(run):
+    """As the shared `run`, but it returns the output alone, parsed if it is JSON, or on a failure the message."""
 
-    def run(*words, code=0):
-        capsys.readouterr()
-        assert main(list(map(str, words))) == code
-        printed = capsys.readouterr()
+    def shown(*words, code=0):
+        printed = run(*words, code=code)
         return json.loads(printed.out) if "--json" in words else printed.err if code else printed.out
 
-    return run
+    return shown
 
 
 def test_demo(run):

@@ -9,6 +9,7 @@ import torch
 
 from ti_loader.embedding import Embedding
 from ti_loader.errors import BadValueError
+from ti_loader.prompts.entries import widths_of
 from ti_loader.sources import Source
 from ti_loader.sources.single import read_one
 from ti_loader.storage.memory import is_data
@@ -77,7 +78,7 @@ def _checked_weights(weights: Sequence[float] | None, count: int, usual: float) 
 
 def _check_one_model(embeddings: Sequence[Embedding]) -> None:
     def widths(found: Embedding) -> str:
-        return " + ".join(f"{width} ({name})" for name, (_, width) in zip(found.encoders, found.shapes, strict=True))
+        return " + ".join(f"{width} ({name})" for name, width in widths_of(found).items())
 
     first = embeddings[0]
     if other := next((found for found in embeddings if widths(found) != widths(first)), None):

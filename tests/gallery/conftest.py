@@ -1,34 +1,18 @@
-"""Fixtures: `run` for a command, and `visit` for a page in headless Chromium."""
+"""The fixture `visit`, for a page in headless Chromium."""
 
-import os
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
 
 from tests.gallery.browser import CHROMIUM, DESKTOP, launch
-from ti_loader.cli import main
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    """Run a command in an empty folder. Returns what it printed, as `.out` and `.err`."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*words, code=0):
-        capsys.readouterr()
-        assert main(list(map(str, words))) == code
-        return capsys.readouterr()
-
-    return run
+from tests.support.environment import require
 
 
 @pytest.fixture(scope="module")
 def browser():
     """Playwright keeps an event loop running in this thread, so it must end before other modules' tests begin."""
-    if not CHROMIUM:
-        reason = "Chromium is not installed; `make chromium` installs it"
-        pytest.fail(reason) if os.environ.get("TI_LOADER_REQUIRE_CHROMIUM") else pytest.skip(reason)
+    require(CHROMIUM, "Chromium")
     with sync_playwright() as playwright:
         yield launch(playwright)
 

@@ -12,6 +12,13 @@ needs_shared = pytest.mark.skipif(
 )
 
 
+def require(path, program):
+    """Skip a test whose program was not found, or fail it where CI has said that the program must be there."""
+    if not path:
+        reason = f"{program} is not installed; `make {program.lower()}` installs it"
+        pytest.fail(reason) if os.environ.get(f"TI_LOADER_REQUIRE_{program.upper()}") else pytest.skip(reason)
+
+
 def isolate():
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]

@@ -1,12 +1,12 @@
 """Fixtures: a new bucket behind a proxy, on moto (`s3`) or on MinIO (`minio`)."""
 
-import os
 import uuid
 from functools import cache
 
 import boto3
 import pytest
 
+from tests.support.environment import require
 from tests.support.servers import MINIO, Proxy, minio_server, moto_server
 
 
@@ -47,9 +47,7 @@ def moto_endpoint():
 
 @pytest.fixture(scope="session")
 def minio_endpoint():
-    if not MINIO:
-        reason = "MinIO is not installed; `make minio` installs it"
-        pytest.fail(reason) if os.environ.get("TI_LOADER_REQUIRE_MINIO") else pytest.skip(reason)
+    require(MINIO, "MinIO")
     with minio_server() as endpoint:
         yield endpoint
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ti_loader.registry import Registry
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"  # noqa: SLF001
+MAX_SIDE = 8192
 SOURCE = "a file, a folder, s3://bucket/key or hf://owner/repo"
 ONE_SOURCE = "a file, s3://bucket/key, hf://owner/repo, or a registry's '<name@version>'"
 MODEL = "a diffusers model's folder or Hub id, a checkpoint file, or 'toy' for the built-in one"
@@ -27,6 +28,21 @@ def count(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be 1 or more")
     return int(text)
+
+
+def _size(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([1-9]\d*)(?:[xX*\u00d7]([1-9]\d*))?", text)
+    if not match or any(int(side) % 8 or int(side) > MAX_SIDE for side in match.groups(match[1])):
+        raise argparse.ArgumentTypeError(f"must be like 512 or 512x768, in multiples of 8 up to {MAX_SIDE}")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def seed(text: str) -> int:
+    return int(text) % 2**64
+
+
+def add_size(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--size", type=_size, help="WIDTHxHEIGHT, or a square's side (default: the model's)")
 
 
 def add_syntax(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from ti_loader.cli import _options, _output
 from ti_loader.cli._advice import for_commands
-from ti_loader.cli.generate import _seed, _size
 from ti_loader.errors import BadValueError
 
 if TYPE_CHECKING:
@@ -42,10 +41,10 @@ def register(commands: _options.Commands) -> None:
         help="put embeddings into the negative prompt: all, or those whose trigger or path matches, such as 'bad*'; "
         "may be given many times",
     )
-    parser.add_argument("--seed", type=_seed, action="append", help="may be given many times (default: 0)")
+    parser.add_argument("--seed", type=_options.seed, action="append", help="may be given many times (default: 0)")
     parser.add_argument("--steps", type=_options.count, help=f"denoising steps (default: {_STEPS})")
     parser.add_argument("--guidance", type=float, help="guidance scale (default: the pipeline's)")
-    parser.add_argument("--size", type=_size, help="WIDTHxHEIGHT, or a square's side (default: the model's)")
+    _options.add_size(parser)
     _options.add_syntax(parser)
     parser.add_argument("--title", help="the page's heading (default: the source's name)")
     parser.add_argument("--prune", action="store_true", help="remove pictures of earlier runs that are not shown now")

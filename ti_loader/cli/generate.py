@@ -1,6 +1,5 @@
 """`generate`."""
 
-import argparse
 import inspect
 import io
 import itertools
@@ -17,7 +16,6 @@ from ti_loader.errors import BadValueError, NotFoundError, TILoaderError, needs_
 from ti_loader.storage.folder import local_path, write_file
 
 RECORD_KEY = "ti_loader"
-MAX_SIDE = 8192
 _SOFTWARE = 0x0131  # The EXIF tag that marks a picture of ours where no PNG text can.
 
 
@@ -34,26 +32,15 @@ def register(commands: _options.Commands) -> None:
         metavar="LORA[:WEIGHT]",
         help="a LoRA's file, folder or Hub id, such as ink.safetensors:0.8; may be given many times",
     )
-    parser.add_argument("--size", type=_size, help="WIDTHxHEIGHT, or a square's side (default: the model's)")
+    _options.add_size(parser)
     parser.add_argument("--negative-prompt")
     _options.add_syntax(parser)
     parser.add_argument("--steps", type=_options.count, default=25, help="denoising steps (default: %(default)s)")
     parser.add_argument("--guidance", type=float, help="guidance scale (default: the pipeline's)")
-    parser.add_argument("--seed", type=_seed, default=0, help="(default: %(default)s)")
+    parser.add_argument("--seed", type=_options.seed, default=0, help="(default: %(default)s)")
     parser.add_argument("--output", type=Path, help="the picture's file (default: the first free image-N.png)")
     parser.add_argument("--force", action="store_true", help="replace a file that `generate` did not write")
     _options.add_registry(parser)
-
-
-def _size(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"([1-9]\d*)(?:[xX*\u00d7]([1-9]\d*))?", text)
-    if not match or any(int(side) % 8 or int(side) > MAX_SIDE for side in match.groups(match[1])):
-        raise argparse.ArgumentTypeError(f"must be like 512 or 512x768, in multiples of 8 up to {MAX_SIDE}")
-    return int(match[1]), int(match[2] or match[1])
-
-
-def _seed(text: str) -> int:
-    return int(text) % 2**64
 
 
 def _lora(text: str) -> tuple[str, float]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ti_loader.errors import BadValueError
+from ti_loader.prompts.entries import widths_of
 from ti_loader.prompts.recipes import Part, Socket, fit
 
 if TYPE_CHECKING:
@@ -29,9 +30,8 @@ _BLOCK = 512  # Vectors. Their scores against CLIP's words take 100 MB.
 
 def misfit(embedding: "Embedding", sockets: Sequence[Socket]) -> str | None:
     """Why a model with these sockets would not load the embedding, by the rule that loading uses. None if it would."""
-    widths = {name: width for name, (_, width) in zip(embedding.encoders, embedding.shapes, strict=True)}
     try:
-        fit("It", widths, sockets)
+        fit("It", widths_of(embedding), sockets)
     except BadValueError as error:
         return str(error)
     return None

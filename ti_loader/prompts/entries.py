@@ -11,12 +11,16 @@ if TYPE_CHECKING:
     from ti_loader.embedding import Embedding
 
 
+def widths_of(embedding: "Embedding") -> dict[str, int]:
+    """The width of each part, by its name."""
+    return {name: width for name, (_, width) in zip(embedding.encoders, embedding.shapes, strict=True)}
+
+
 def entries_for(embedding: "Embedding", sockets: Sequence[Socket]) -> list[Entry]:
     """One entry for each socket. They share their private ids, because compel gives one encoder's to another."""
     trigger, private_id, entries = embedding.trigger, new_private_id(), []
     key = key_of(trigger)
-    widths = {name: width for name, (_, width) in zip(embedding.encoders, embedding.shapes, strict=True)}
-    for part in fit(embedding.label, widths, sockets):
+    for part in fit(embedding.label, widths_of(embedding), sockets):
         entry = Entry(trigger, key, embedding=embedding, private_id=private_id)
         entry.aliases, entry.row_triggers = embedding.aliases, embedding.row_triggers
         if part is not None:

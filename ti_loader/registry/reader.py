@@ -46,7 +46,8 @@ class Reader:
         since = now - self.records.refresh_seconds
         with suppress(NotFoundError):
             return self._resolve(namespace, reference, since, until, ride_out=True)
-        if any(self.records.known(Address(own, reference.name)) for own in _reach(namespace)):
+        answers = (self.records.last(Address(own, reference.name)) for own in _reach(namespace))
+        if any(seen and seen.record for seen in answers):
             # The version or alias may be newer than the cached record. So a miss needs a record from after its first.
             since = self._misses.update((namespace, reference), lambda first: first if first and first > since else now)
         try:

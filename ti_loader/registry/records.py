@@ -80,6 +80,10 @@ class Records:
     def store(self, namespace: str | None) -> Store:
         return layout.store_of(self.root, namespace)
 
+    def deadline(self) -> float:
+        """When a read that begins now must end, as a time of `time.monotonic`."""
+        return time.monotonic() + self.timeout_seconds
+
     def late(self, namespace: str | None) -> UnavailableError:
         return no_answer(self.store(namespace).location, self.timeout_seconds)
 
@@ -121,11 +125,6 @@ class Records:
     def last(self, address: Address) -> Seen | None:
         """The newest answer in memory, however old."""
         return self._seen.get(address)
-
-    def known(self, address: Address) -> Record | None:
-        """The newest record in memory, however old."""
-        seen = self._seen.get(address)
-        return seen.record if seen else None
 
     def _saved(self, address: Address, *, touch: bool) -> Seen | None:
         if self.cache and (stored := self.cache.record(address, touch=touch)):

@@ -1,7 +1,6 @@
 """Registry references in prompts: `<name>`, `<name@3>` and `<name@prod>`."""
 
 import copy
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -97,20 +96,17 @@ class References:
 
     def deadline(self) -> float:
         """When reads that begin now must end, as a time of `time.monotonic`."""
-        return time.monotonic() + reader_of(self.registry)[0].records.timeout_seconds
+        return reader_of(self.registry)[0].records.deadline()
 
-    def at_hand(self, reference: str, version: Version | None = None) -> Loaded | None:
-        """What `load` would give, if it needs no request and no disk for that."""
+    def at_hand(self, reference: str, version: Version | None = None, *, any_age: bool = False) -> Loaded | None:
+        """What `load` would give, if it needs no request and no disk for that.
+
+        With `any_age`, an old answer counts too: the one with which `load` would ride out an outage.
+        """
         reader, namespace = reader_of(self.registry)
-        version = version or reader.at_hand(namespace, parse(reference))
+        version = version or reader.at_hand(namespace, parse(reference), any_age=any_age)
         entries = version and self._loaded.get(memory.key_of(version))
         return (version, entries) if version and entries else None
-
-    def is_cached(self, reference: str) -> bool:
-        """Whether memory has an answer of any age, with which `load` would ride out an outage."""
-        reader, namespace = reader_of(self.registry)
-        version = reader.at_hand(namespace, parse(reference), any_age=True)
-        return bool(version and self._loaded.get(memory.key_of(version)))
 
     def load(self, reference: str, until: float, version: Version | None = None, *, suggest: bool = True) -> Loaded:
         """The version that a reference stands for, unless that is given, and its entries."""

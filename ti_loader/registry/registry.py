@@ -2,7 +2,6 @@
 
 import copy
 import os
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -201,9 +200,6 @@ class Registry:
             self._reader.hints.add(self._namespace, published)
         return reading, report
 
-    def _deadline(self) -> float:
-        return time.monotonic() + self._records.timeout_seconds
-
     def resolve(self, reference: str) -> Version:
         """Find the version that a reference stands for now.
 
@@ -221,7 +217,7 @@ class Registry:
             >>> registry.resolve("cat-toy@prod").version
             2
         """
-        return self._reader.resolve(self._namespace, names.parse(reference), self._deadline())
+        return self._reader.resolve(self._namespace, names.parse(reference), self._records.deadline())
 
     def download(self, version: Version) -> bytes:
         """Fetch a version's file.
@@ -241,7 +237,7 @@ class Registry:
         """
         if version.namespace not in (None, self._namespace):
             raise NotFoundError(f"{version.reference} is in another namespace. Ask the registry that resolved it.")
-        return self._reader.download(version, self._deadline())
+        return self._reader.download(version, self._records.deadline())
 
     def fetch(self, version: Version) -> "Embedding":
         """Fetch a version's embedding.
@@ -277,7 +273,7 @@ class Registry:
         Example:
             >>> report = pipe.load_textual_inversion_embeddings(registry.get("cat-toy@prod"))
         """
-        parsed, until = names.parse(reference), self._deadline()
+        parsed, until = names.parse(reference), self._records.deadline()
         found = with_version(
             lambda: self._reader.resolve(self._namespace, parsed, until),
             lambda version: self._reader.download(version, until),

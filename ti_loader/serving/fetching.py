@@ -59,7 +59,8 @@ class Fetching:
                 name = left.pop()
                 loaded[name] = await in_thread(partial(_load, references, name, until))
 
-        places = self._for_cached if all(map(references.is_cached, names)) else self._for_new
+        is_cached = all(references.at_hand(name, any_age=True) for name in names)
+        places = self._for_cached if is_cached else self._for_new
         with places.one_for(namespace), self._metrics.registry_seconds.time():
             try:
                 await asyncio.gather(*(fetch_in_turn() for _ in names[:AT_ONCE]))
@@ -74,7 +75,7 @@ def _load(references: References, name: str, until: float) -> Loaded:
     except TILoaderError as error:
         if (status := protocol.status_of(error)) not in _MESSAGES:
             raise
-        if status != 404 or not isinstance(error, NotFoundError):  # A denial can look like a missing name.
+        if not isinstance(error, NotFoundError):  # A denial can look like a missing name.
             _log_once(str(error), minute=time.monotonic() // 60)
         raise Refusal(status, f"<{name}> {_MESSAGES[status]}") from error
 

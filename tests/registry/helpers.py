@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import itertools
 import multiprocessing
 import os
@@ -17,6 +18,9 @@ from tests.support.servers import Reply, s3_error
 from ti_loader import Embedding
 
 FORK = multiprocessing.get_context("fork")
+# A child's first full collection would walk and copy all that pytest has loaded. In 16 children at once that stops
+# each for seconds, which counts against the registry's deadlines.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 def rows(registry, reference):

@@ -134,7 +134,9 @@ def test_convert_for_invokeai(run, tmp_path):
     assert_reads(plain, "<toy>", A)
     write(tmp_path / "in" / "flux.pt", {"clip_l": A, "t5": WIDE})
     assert "SDXL only" in run("convert", "in", "more", "--for", "invokeai", code=1)
-    assert not (tmp_path / "more").exists()
+    assert sorted(path.stem for path in (tmp_path / "more").iterdir()) == ["toy", "xl"]
+    assert "SDXL only" in run("convert", "in/flux.pt", "alone", "--for", "invokeai", code=1)
+    assert not (tmp_path / "alone").exists()
 
 
 def test_converting_again_writes_the_same_bytes(run, tmp_path):
@@ -194,6 +196,29 @@ def test_registry_commands_do_not_import_torch(tmp_path):
         print({"torch", "boto3", "onnx", "onnxruntime"} & set(sys.modules))
     """
     assert python(code, tmp_path).stdout.endswith("set()\n")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn])
+def test_safetensors_files_are_inspected_converted_and_published_without_torch(dtype, tmp_path):
+    values = A.to(dtype)
+    write(tmp_path / "in/ink.safetensors", {"emb_params": values})
+    write(tmp_path / "in/copy.safetensors", {"emb_params": A})
+    code = """if True:
+        import sys
+        from ti_loader.cli import main
+        for line in (
+            "inspect in", "inspect in --duplicates --fits sdxl", "inspect in --duplicates", "convert in out",
+            "convert in/ink.safetensors renamed.safetensors --trigger <new>", "publish in", "publish in",
+            "publish in/ink.safetensors --name other", "pull ink",
+        ):
+            assert main(line.split()) == 0
+        print("torch" in sys.modules)
+    """
+    assert python(code, tmp_path).stdout.endswith("False\n")
+    for name in ("out/ink.safetensors", "renamed.safetensors", "ink.safetensors"):
+        (written,) = safetensors.torch.load_file(tmp_path / name).values()
+        assert torch.equal(written.float(), values.float())
+        assert written.dtype == (torch.float32 if dtype.itemsize == 1 else dtype)
 
 
 def test_a_missing_extra_is_named(tmp_path):

@@ -1,4 +1,4 @@
-"""HTML for notebooks. Whatever a file says stays text."""
+"""HTML with which embeddings and reports show in a notebook. All text that comes from a file is escaped."""
 
 from collections.abc import Collection, Mapping
 from html import escape

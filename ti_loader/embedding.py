@@ -1,27 +1,28 @@
-"""The one value that every source becomes before a model is touched."""
+"""`Embedding`: a trigger with its vectors. Every file or tensor becomes one before a model is touched."""
 
 import hashlib
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeAlias, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
-import torch
+import numpy as np
 
-from ti_loader import display
+from ti_loader import arrays, display
+from ti_loader.arrays import Array, ArrayOrTensor
 from ti_loader.errors import BadValueError
+
+if TYPE_CHECKING:
+    import torch
 
 MAX_VECTORS = 1024
 MAX_WIDTH = 8192
 MAX_TRIGGER_LENGTH = 256
 PARTS = ("clip_l", "clip_g", "t5")
 _USUAL_WIDTHS = {1280: "clip_g", 4096: "t5"}
-Vectors: TypeAlias = torch.Tensor | Sequence[torch.Tensor] | Mapping[str, torch.Tensor]
-FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
-_READABLE = frozenset(FLOATS + FLOAT8)
+Vectors: TypeAlias = ArrayOrTensor | Sequence[ArrayOrTensor] | Mapping[str, ArrayOrTensor]
 
 
 @dataclass(frozen=True, init=False, eq=False)
@@ -30,8 +31,8 @@ class Embedding:
 
     Args:
         trigger: The text that fires it in a prompt. Outer white space is trimmed.
-        vectors: A `[D]` or `[N, D]` tensor, one for each text encoder in the pipeline's order, or a dict of them
-            by part: `"clip_l"`, `"clip_g"` and `"t5"`.
+        vectors: A `[D]` or `[N, D]` tensor or NumPy array; a list with one for each text encoder, in the pipeline's
+            order; or a dict of them by part: `"clip_l"`, `"clip_g"` and `"t5"`.
         encoders: The part that each tensor is. By default its place and width tell.
         alias: A second name, which fires only while nothing else claims it.
         more_aliases: Further such names.
@@ -40,13 +41,21 @@ class Embedding:
         layout: The file layout that it was read from.
         source: Where it was read from, for messages.
 
+    Attributes:
+        vectors: An `[N, D]` tensor for each part. The other arguments are attributes too.
+        arrays: The same memory as NumPy arrays. Reading these does not import PyTorch.
+
+    Raises:
+        BadValueError: The trigger is empty or too long, or the vectors are not finite floating-point numbers of a
+            usable shape.
+
     Example:
         >>> Embedding("<cat-toy>", torch.zeros(768)).vectors[0].shape
         torch.Size([1, 768])
     """
 
     trigger: str
-    vectors: tuple[torch.Tensor, ...] = field(repr=False)
+    vectors: "tuple[torch.Tensor, ...]" = field(repr=False)
     encoders: tuple[str, ...]
     alias: str | None
     more_aliases: tuple[str, ...]
@@ -76,8 +85,8 @@ class Embedding:
         given = vectors if isinstance(vectors, list | tuple) and vectors else [vectors]
         label = self.label
         parts = _by_name([_checked_vectors(part, label) for part in given], encoders, label)
-        vars(self).update(encoders=tuple(parts), vectors=tuple(parts.values()))
-        vars(self)["_magnitudes"] = tuple(part.abs().max().item() for part in self.vectors)
+        vars(self).update(encoders=tuple(parts), _arrays=tuple(parts.values()))
+        vars(self)["_magnitudes"] = tuple(map(arrays.magnitude, self.arrays))
         if not all(map(math.isfinite, self.magnitudes)):
             raise BadValueError(
                 f"{self.label} holds NaN or infinite values, which would spoil every image. "
@@ -88,6 +97,22 @@ class Embedding:
                 f"{self.label} has {self.shapes[0][0]} vectors but {len(row_triggers)} row triggers. "
                 "Give one trigger for each row, or one for the whole."
             )
+
+    if not TYPE_CHECKING:  # A type checker would take this method to mean that every attribute exists.
+
+        def __getattr__(self, name: str) -> object:
+            """Make `vectors` when it is first read, because that imports PyTorch."""
+            if name != "vectors":
+                raise AttributeError(f"'Embedding' object has no attribute {name!r}", name=name, obj=self)
+            return vars(self).setdefault(name, tuple(map(arrays.as_tensor, self.arrays)))
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy makes its own tensors, so that they share the memory of its own arrays."""
+        return {name: value for name, value in vars(self).items() if name != "vectors"}
+
+    @property
+    def arrays(self) -> tuple[Array, ...]:
+        return cast("tuple[Array, ...]", vars(self)["_arrays"])
 
     @property
     def label(self) -> str:
@@ -102,7 +127,7 @@ class Embedding:
     @property
     def shapes(self) -> tuple[tuple[int, int], ...]:
         """`(N, D)` for each encoder."""
-        return tuple((part.shape[0], part.shape[1]) for part in self.vectors)
+        return tuple((part.shape[0], part.shape[1]) for part in self.arrays)
 
     @property
     def magnitudes(self) -> tuple[float, ...]:
@@ -113,12 +138,23 @@ class Embedding:
     def digest(self) -> str:
         """The SHA-256 of the vectors' float32 bytes, encoder after encoder. The trigger plays no part."""
         if "_digest" not in vars(self):  # Python 3.11's cached_property takes a lock, which a fork can leave taken.
-            data = b"".join(part.float().numpy().tobytes() for part in self.vectors)
+            data = b"".join(arrays.as_float32(part).tobytes() for part in self.arrays)
             vars(self)["_digest"] = hashlib.sha256(data).hexdigest()
         return cast(str, vars(self)["_digest"])
 
     def has_vectors_of(self, other: "Embedding") -> bool:
-        """Whether both hold the same numbers, whatever their triggers and dtypes."""
+        """Compare only the vectors. `==` also compares the triggers.
+
+        Args:
+            other: Another embedding.
+
+        Returns:
+            Whether both hold the same numbers in the same shapes, whatever their dtypes.
+
+        Example:
+            >>> Embedding("<a>", torch.ones(768)).has_vectors_of(Embedding("<b>", torch.ones(768).half()))
+            True
+        """
         return self.shapes == other.shapes and self.digest == other.digest
 
     def save(self, path: str | os.PathLike[str], *, force: bool = False) -> Path:
@@ -159,6 +195,11 @@ class Embedding:
         return hash((self.trigger, self.shapes))
 
 
+def changed(embedding: Embedding, **fields: Any) -> Embedding:
+    """A copy with other fields. `dataclasses.replace` alone would read `vectors`, and so import PyTorch."""
+    return replace(embedding, **{"vectors": embedding.arrays, **fields})
+
+
 def checked_trigger(trigger: object, source: str | None = None) -> str:
     """Return the trigger without outer white space, or refuse one that no prompt could hold."""
     subject = f"The trigger for {source}" if source else "The trigger"
@@ -176,7 +217,7 @@ def checked_trigger(trigger: object, source: str | None = None) -> str:
     return trigger
 
 
-def _by_name(parts: Sequence[torch.Tensor], names: Sequence[str], label: str) -> dict[str, torch.Tensor]:
+def _by_name(parts: Sequence[Array], names: Sequence[str], label: str) -> dict[str, Array]:
     """The parts in the order of `PARTS`. Those that come with no names get the usual ones for their widths."""
     if not names and len(parts) == 1:
         return {_USUAL_WIDTHS.get(parts[0].shape[1], PARTS[0]): parts[0]}
@@ -191,13 +232,14 @@ def _by_name(parts: Sequence[torch.Tensor], names: Sequence[str], label: str) ->
     return {name: parts[names.index(name)] for name in PARTS if name in names}
 
 
-def _checked_vectors(part: object, label: str) -> torch.Tensor:
-    if not isinstance(part, torch.Tensor):
+def _checked_vectors(part: object, label: str) -> Array:
+    """An `[N, D]` copy of one part, or a refusal."""
+    if not arrays.is_array_or_tensor(part):
         raise BadValueError(
             f"{label} holds a {type(part).__name__} where vectors belong. "
             "Pass a [D] or [N, D] tensor, or one for each encoder."
         )
-    if part.dtype not in _READABLE or part.layout != torch.strided or part.is_meta or part.is_nested:
+    if not arrays.holds_floats(part):
         raise BadValueError(
             f"{label} holds a {part.dtype} tensor that is not plain floating-point data. Integers are "
             "usually token ids: pass the learned vectors, as float32, float16, bfloat16 or float8."
@@ -211,6 +253,6 @@ def _checked_vectors(part: object, label: str) -> torch.Tensor:
             f"{label} has shape {shape}; the limit is {MAX_VECTORS} vectors of width {MAX_WIDTH}. "
             "Check that it is an embedding and not a model's weights."
         )
-    dtype = torch.float32 if part.dtype in FLOAT8 else part.dtype  # PyTorch can store float8, but hardly compute in it.
-    own = part.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
-    return own if len(shape) == 2 else own[None]
+    values = arrays.as_array(part)
+    is_float8 = values.itemsize == 1  # PyTorch can store float8, but hardly compute in it.
+    return np.array(values, np.float32 if is_float8 else None, order="C", ndmin=2)

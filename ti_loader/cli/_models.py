@@ -1,6 +1,7 @@
 """Opening the model that `--model` names."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -53,7 +54,7 @@ def _from_folder(location: str, dtype: torch.dtype, clip_only: bool) -> Any:
     return diffusers.DiffusionPipeline.from_pretrained(location, **options, **left_out)
 
 
-def _all_but_clip(index: Any) -> dict[str, None]:
+def _all_but_clip(index: Mapping[str, object]) -> dict[str, None]:
     parts = {name: str(part[1]) for name, part in index.items() if isinstance(part, list)}
     return {name: None for name, kind in parts.items() if not kind.startswith(("CLIPText", "CLIPTok"))}
 

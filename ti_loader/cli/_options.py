@@ -11,13 +11,14 @@ if TYPE_CHECKING:
     from ti_loader.registry import Registry
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"  # noqa: SLF001
+Run: TypeAlias = Callable[[argparse.Namespace], int | None]  # A command. It may return an exit code.
 MAX_SIDE = 8192
 SOURCE = "a file, a folder, s3://bucket/key or hf://owner/repo"
 ONE_SOURCE = "a file, s3://bucket/key, hf://owner/repo, or a registry's '<name@version>'"
 MODEL = "a diffusers model's folder or Hub id, a checkpoint file, or 'toy' for the built-in one"
 
 
-def command(commands: Commands, name: str, run: Callable[[Any], int | None]) -> argparse.ArgumentParser:
+def command(commands: Commands, name: str, run: Run) -> argparse.ArgumentParser:
     """Add a command. The docstring of `run` is its help."""
     parser = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
     parser.set_defaults(run=run)
@@ -62,8 +63,12 @@ def add_registry(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--anonymous", action="store_true", help="read a public bucket with no credentials")
 
 
-def open_registry(arguments: Any, *, refresh_seconds: float | None = None) -> "Registry":
-    """Only a server gives `refresh_seconds`. Any other command would end before a late answer came, so it waits."""
+def open_registry(arguments: argparse.Namespace, *, refresh_seconds: float | None = None) -> "Registry":
+    """The registry that `--registry`, `--namespace` and `--anonymous` name.
+
+    When the store is slow, a registry answers from its cache and finishes the read in the background. Only the server,
+    which passes `refresh_seconds`, lives long enough for that. Every other command waits for the store.
+    """
     from ti_loader.registry import Registry
 
     options: dict[str, Any] = {"patience_seconds": math.inf}
@@ -77,7 +82,7 @@ def open_registry(arguments: Any, *, refresh_seconds: float | None = None) -> "R
     return root if arguments.namespace is None else root.namespace(arguments.namespace)
 
 
-def resolved(source: str, arguments: Any) -> "str | Embedding":
+def resolved(source: str, arguments: argparse.Namespace) -> "str | Embedding":
     """A source as it was given, or the registry's embedding if it is a reference in angle brackets."""
     is_reference = re.fullmatch(r"<[^<>\s]+>", source)
     return open_registry(arguments).get(source[1:-1]) if is_reference else source

@@ -10,11 +10,11 @@ from ti_loader.cli._advice import for_commands
 from ti_loader.errors import BadValueError
 from ti_loader.storage.folder import local_path, write_file
 
-_PLAIN_FROM = 200  # Rows. Rich needs a millisecond for each.
+_PLAIN_FROM = 200  # A table with more rows is printed as plain lines, since Rich takes a millisecond a row.
 
 
 def printable(text: str) -> str:
-    """A file's own text must not steer the terminal."""
+    """Spell out control characters, so that text from a file cannot steer the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
@@ -48,12 +48,14 @@ def _cell(name: str, value: Any) -> str:
     return printable(text[:12] if name == "digest" else text)
 
 
-def show(rows: Sequence[Mapping[str, Any]], columns: Sequence[str], *, as_json: bool = False, below: str = "") -> None:
+def show(
+    rows: Sequence[Mapping[str, object]], columns: Sequence[str], *, as_json: bool = False, below: str = ""
+) -> None:
     """Print every field as JSON, or some as a table. A pipe gets a line for each row, with tabs between cells.
 
     `below` names a field that is too long for a terminal's column. It follows the table, and is a pipe's last cell.
     """
-    rows = [{**row, "error": for_commands(row["error"])} if isinstance(row.get("error"), str) else row for row in rows]
+    rows = [{**row, "error": for_commands(why)} if isinstance(why := row.get("error"), str) else row for row in rows]
     if as_json:
         print(json.dumps(rows, indent=2))
         return

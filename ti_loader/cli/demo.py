@@ -1,7 +1,7 @@
-"""`demo`."""
+"""The `demo` command."""
 
+import argparse
 from pathlib import Path
-from typing import Any
 
 from ti_loader.cli import _options
 from ti_loader.cli.export import show_manifest
@@ -15,7 +15,7 @@ def register(commands: _options.Commands) -> None:
     parser.add_argument("--output", type=Path, default=Path("demo-output"), help="a folder (default: %(default)s)")
 
 
-def demo(arguments: Any) -> None:
+def demo(arguments: argparse.Namespace) -> None:
     """Load, draw and export with a built-in toy model. Needs no account or download."""
     from ti_loader import toy
     from ti_loader.cli._models import open_model

@@ -1,7 +1,8 @@
-"""`export` and `serve`."""
+"""The `export` and `serve` commands."""
 
+import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ti_loader.cli import _options, _output
 from ti_loader.errors import BadValueError
@@ -46,7 +47,7 @@ def show_manifest(manifest: "Manifest", *, as_json: bool = False) -> None:
     _output.show(rows, ["model", "dtype", "fused", "difference from PyTorch"], as_json=as_json)
 
 
-def export(arguments: Any) -> None:
+def export(arguments: argparse.Namespace) -> None:
     """Export a model's CLIP text encoders to ONNX, with fused attention."""
     from ti_loader import onnx
     from ti_loader.cli._models import open_model
@@ -57,7 +58,7 @@ def export(arguments: Any) -> None:
     show_manifest(onnx.export(pipe, arguments.folder, arguments.dtype, triton=arguments.triton), as_json=arguments.json)
 
 
-def serve(arguments: Any) -> None:
+def serve(arguments: argparse.Namespace) -> None:
     """Serve an export over HTTP, with embeddings from a registry."""
     from ti_loader.serving import server
     from ti_loader.serving.settings import Settings

@@ -1,11 +1,12 @@
-"""`inspect` and `convert`."""
+"""The `inspect` and `convert` commands."""
 
+import argparse
 import os
 import posixpath
 import re
 from inspect import signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ti_loader.cli import _options, _output
 from ti_loader.errors import BadValueError, TILoaderError
@@ -39,7 +40,7 @@ def register(commands: _options.Commands) -> None:
     parser.add_argument("--force", action="store_true", help="replace files that exist")
 
 
-def inspect(arguments: Any) -> int:
+def inspect(arguments: argparse.Namespace) -> int:
     """Show what embedding files hold."""
     from ti_loader.gallery.fitting import misfit
 
@@ -65,8 +66,9 @@ def inspect(arguments: Any) -> int:
 
 
 def _read_all(sources: list[str], *, each_file_once: bool) -> tuple[list["Embedding"], dict[str, str]]:
-    from ti_loader.gallery.exhibits import identity_of
+    """Every embedding of the sources, clashing triggers included, and the reason for each file that failed."""
     from ti_loader.sources import read_sources
+    from ti_loader.sources.paths import identity_of
 
     items: list[Item] = []
     problems = {}
@@ -81,7 +83,7 @@ def _read_all(sources: list[str], *, each_file_once: bool) -> tuple[list["Embedd
     return [embedding for item in items for embedding in item.embeddings], problems
 
 
-def _facts(embedding: "Embedding") -> dict[str, Any]:
+def _facts(embedding: "Embedding") -> dict[str, object]:
     from ti_loader.gallery.fitting import families_of, precision_of
 
     names = "source", "layout", "trigger", "alias", "aliases", "row_triggers", "encoders", "shapes", "digest"
@@ -90,7 +92,7 @@ def _facts(embedding: "Embedding") -> dict[str, Any]:
 
 
 def _sockets_of(model: str) -> list["Socket"]:
-    """What a family takes, however its name is spelt, or else what the model at that place takes."""
+    """The parts and widths that `--fits` asks for: a family's, however its name is spelt, or else a model's."""
     from ti_loader.gallery.fitting import FAMILIES
 
     def spelling(name: str) -> str:
@@ -105,7 +107,7 @@ def _sockets_of(model: str) -> list["Socket"]:
 
 
 def _sockets_at(model: str) -> list["Socket"]:
-    """T5's weights take gigabytes, so only its configuration is read."""
+    """The parts and widths that a model takes. T5's weights take gigabytes, so only its configuration is read."""
     from transformers import AutoConfig
 
     from ti_loader.cli._models import open_model
@@ -128,7 +130,7 @@ def _sockets_at(model: str) -> list["Socket"]:
     return [*(socket._replace(optional=True) for socket in sockets), Socket("t5", width, True)]
 
 
-def _add_nearest(rows: list[dict[str, Any]], embeddings: list["Embedding"], model: str) -> None:
+def _add_nearest(rows: list[dict[str, object]], embeddings: list["Embedding"], model: str) -> None:
     from ti_loader.cli._models import open_model
     from ti_loader.gallery.fitting import nearest_words
     from ti_loader.pipeline.slots import require_slots
@@ -138,7 +140,7 @@ def _add_nearest(rows: list[dict[str, Any]], embeddings: list["Embedding"], mode
         row["nearest"] = nearest and [" ".join(words) for words in nearest]
 
 
-def _duplicates_among(rows: list[dict[str, Any]], embeddings: list["Embedding"]) -> list[dict[str, Any]]:
+def _duplicates_among(rows: list[dict[str, object]], embeddings: list["Embedding"]) -> list[dict[str, object]]:
     from ti_loader.gallery.duplicates import find_duplicates
 
     if not (groups := find_duplicates(embeddings)):
@@ -150,7 +152,7 @@ def _duplicates_among(rows: list[dict[str, Any]], embeddings: list["Embedding"])
     ]
 
 
-def convert(arguments: Any) -> int:
+def convert(arguments: argparse.Namespace) -> int:
     """Write embeddings as safetensors that A1111, ComfyUI and diffusers read, or InvokeAI."""
     from ti_loader import formats
 
@@ -168,12 +170,12 @@ def convert(arguments: Any) -> int:
         path = output if is_file else output / folder / f"{_stem(embedding.trigger)}.safetensors"
         try:
             _check_name(path, embedding, owners.get(str(path).lower()))
+            files[path] = formats.write(embedding, invokeai=arguments.tool == "invokeai")
         except BadValueError as error:
             if len(found) == 1:
                 raise
             unwritten.append(str(error))
         else:
-            files[path] = formats.write(embedding, invokeai=arguments.tool == "invokeai")
             owners[str(path).lower()] = embedding
             rows.append({"trigger": embedding.trigger, "shapes": embedding.shapes, "file": path})
     _report_skipped(unwritten, "embedding")
@@ -197,8 +199,8 @@ def _check_name(path: Path, embedding: "Embedding", owner: "Embedding | None") -
 
 def _by_subfolder(source: str, trigger: str | None, output: Path) -> tuple[list[tuple[str, "Embedding"]], list[str]]:
     """Each embedding with its subfolder, and why files were skipped. Triggers need to differ only in one subfolder."""
-    from ti_loader.gallery.exhibits import path_below
     from ti_loader.sources import Reading, read_sources
+    from ti_loader.sources.paths import path_below
 
     own_output, root = output.expanduser().resolve(), Path(source).expanduser().resolve()
     folders: dict[str, Reading] = {}
@@ -216,5 +218,5 @@ def _by_subfolder(source: str, trigger: str | None, output: Path) -> tuple[list[
 
 
 def _stem(trigger: str) -> str:
-    """A1111 and ComfyUI take the file's name as the trigger."""
+    """A file name for this trigger, since A1111 and ComfyUI take the trigger from the file's name."""
     return "".join("_" if c in '<>:"/\\|?*' or not c.isprintable() else c for c in trigger.strip("<>.")) or "_"

@@ -1,10 +1,11 @@
-"""`gallery`."""
+"""The `gallery` command."""
 
+import argparse
 from collections import Counter
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ti_loader.cli import _options, _output
 from ti_loader.cli._advice import for_commands
@@ -52,7 +53,7 @@ def register(commands: _options.Commands) -> None:
     _options.add_registry(parser)
 
 
-def gallery(arguments: Any) -> None:
+def gallery(arguments: argparse.Namespace) -> None:
     """Write a page that shows what each embedding looks like."""
     from ti_loader.gallery.collection import Gallery
     from ti_loader.gallery.exhibits import name_of
@@ -122,7 +123,7 @@ def _negatives(exhibits: list["Exhibit"], patterns: list[str]) -> set[int]:
     return places
 
 
-def _painter(arguments: Any) -> "Painter":
+def _painter(arguments: argparse.Namespace) -> "Painter":
     import torch
 
     from ti_loader.cli._models import open_model

@@ -1,5 +1,6 @@
-"""`generate`."""
+"""The `generate` command."""
 
+import argparse
 import inspect
 import io
 import itertools
@@ -7,13 +8,17 @@ import json
 import os
 import re
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ti_loader.cli import _options, _output
 from ti_loader.errors import BadValueError, NotFoundError, TILoaderError, needs_extra
 from ti_loader.storage.folder import local_path, write_file
+
+if TYPE_CHECKING:
+    from PIL.Image import Image as Picture
 
 RECORD_KEY = "ti_loader"
 _SOFTWARE = 0x0131  # The EXIF tag that marks a picture of ours where no PNG text can.
@@ -48,7 +53,7 @@ def _lora(text: str) -> tuple[str, float]:
     return (match[1], float(match[2])) if match else (text, 1.0)
 
 
-def generate(arguments: Any) -> None:
+def generate(arguments: argparse.Namespace) -> None:
     """Draw a picture with a model and embeddings."""
     import torch
 
@@ -78,6 +83,7 @@ def generate(arguments: Any) -> None:
 
 
 def _checked_output(given: Path | None, *, force: bool) -> Path:
+    """Where the picture goes. A file that exists is replaced only if `generate` wrote it, or with `--force`."""
     from PIL import Image
 
     numbered = (Path(f"image-{number}.png") for number in itertools.count(1))
@@ -92,7 +98,7 @@ def _checked_output(given: Path | None, *, force: bool) -> Path:
     raise BadValueError(f"{output} exists, and `generate` has not marked it. Choose another output, or pass --force.")
 
 
-def _write(picture: Any, record: dict[str, Any], output: Path) -> None:
+def _write(picture: "Picture", record: Mapping[str, object], output: Path) -> None:
     from PIL import Image, PngImagePlugin
 
     kind, buffer = Image.registered_extensions()[output.suffix.lower()], io.BytesIO()
@@ -102,15 +108,16 @@ def _write(picture: Any, record: dict[str, Any], output: Path) -> None:
     write_file(output, buffer.getvalue(), durable=False)
 
 
-def _drawn(pipe: Any, prompt: str, options: dict[str, Any]) -> Any:
+def _drawn(pipe: Any, prompt: str, options: Mapping[str, object]) -> "Picture":
     try:
-        return pipe(prompt=prompt, **options).images[0]
+        picture: Picture = pipe(prompt=prompt, **options).images[0]
     except TILoaderError:
         raise
     except ValueError as error:  # This is how diffusers refuses a size, a number of steps or a missing input.
         if "`height`" not in str(error):
             raise BadValueError(f"This model cannot draw from a prompt with these settings. ({error})") from error
         raise BadValueError(f"This model cannot draw at that size. Choose another --size. ({error})") from error
+    return picture
 
 
 def _load_loras(pipe: Any, loras: list[tuple[str, float]]) -> None:
@@ -140,7 +147,7 @@ def _load_loras(pipe: Any, loras: list[tuple[str, float]]) -> None:
     pipe.set_adapters(names, [weight for _, weight in loras])
 
 
-def _pinned_record(pipe: Any, arguments: Any) -> dict[str, Any]:
+def _pinned_record(pipe: Any, arguments: argparse.Namespace) -> dict[str, Any]:
     """Explain the prompts, and return what is needed to draw the picture again. Their references are pinned."""
     names = "prompt", "negative_prompt", "syntax", "seed", "steps", "guidance", "size", "lora"
     record: dict[str, Any] = {name: getattr(arguments, name) for name in names} | {"embeddings": {}}

@@ -1,7 +1,7 @@
-"""`merge`."""
+"""The `merge` command."""
 
+import argparse
 from pathlib import Path
-from typing import Any
 
 from ti_loader.cli import _options, _output
 
@@ -18,7 +18,7 @@ def register(commands: _options.Commands) -> None:
     _options.add_json(parser)
 
 
-def merge(arguments: Any) -> None:
+def merge(arguments: argparse.Namespace) -> None:
     """Join or blend embeddings with weights, or scale one."""
     from ti_loader import merging
 

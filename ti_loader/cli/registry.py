@@ -1,16 +1,16 @@
-"""The registry's commands. Only `publish` imports torch."""
+"""The registry's commands, from `publish` to `verify`."""
 
+import argparse
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from ti_loader.cli import _options, _output
 from ti_loader.errors import AccessError, BadValueError, NotFoundError
 
 
 def register(commands: _options.Commands) -> None:
-    runs: dict[str, Any] = {"publish": publish, "list": list_, "history": history, "log": log, "alias": alias}
-    runs |= {"pull": pull, "sync": sync, "delete": delete, "purge": purge, "verify": verify}
+    runs: dict[str, _options.Run] = {"publish": publish, "list": list_, "history": history, "log": log}
+    runs |= {"alias": alias, "pull": pull, "sync": sync, "delete": delete, "purge": purge, "verify": verify}
     parsers = {name: _options.command(commands, name, run) for name, run in runs.items()}
     parsers["publish"].add_argument("sources", nargs="+", metavar="SOURCE", help=_options.SOURCE)
     parsers["publish"].add_argument("--name", help="the name of a single embedding (default: its trigger)")
@@ -41,11 +41,11 @@ def register(commands: _options.Commands) -> None:
         _options.add_json(parser)
 
 
-def _show(arguments: Any, **fields: Any) -> None:
+def _show(arguments: argparse.Namespace, **fields: object) -> None:
     _output.show([fields], list(fields), as_json=arguments.json)
 
 
-def publish(arguments: Any) -> int:
+def publish(arguments: argparse.Namespace) -> int:
     """Check embeddings and add them to the registry."""
     from ti_loader.registry import PublishReport, names
 
@@ -57,20 +57,20 @@ def publish(arguments: Any) -> int:
     else:
         result = registry.publish(arguments.sources[0], arguments.name, **texts)
         report = PublishReport({names.checked_name(arguments.name): result}, {}) if isinstance(result, int) else result
-    rows: list[Any] = [{"name": name, "version": version} for name, version in report.published.items()]
+    rows: list[dict[str, object]] = [{"name": name, "version": version} for name, version in report.published.items()]
     if arguments.json:
         rows += [{"source": source, "error": problem} for source, problem in report.skipped.items()]
     _output.show(rows, ["name", "version"], as_json=arguments.json)
     return 1 if report.skipped else 0
 
 
-def list_(arguments: Any) -> None:
+def list_(arguments: argparse.Namespace) -> None:
     """List the registry's names."""
     from ti_loader.threads.parallel import each
 
     registry = _options.open_registry(arguments)
 
-    def details(name: str) -> dict[str, Any]:
+    def details(name: str) -> dict[str, object]:
         versions = registry.history(name)
         newest = vars(versions[-1]) if versions else {"name": name}  # It may have been purged since the listing.
         return newest | {"aliases": {alias: v.version for v in versions for alias in v.aliases}}
@@ -81,26 +81,26 @@ def list_(arguments: Any) -> None:
     _output.show(rows, columns, as_json=arguments.json)
 
 
-def history(arguments: Any) -> None:
+def history(arguments: argparse.Namespace) -> None:
     """List the versions of a name."""
     rows = [vars(version) for version in _options.open_registry(arguments).history(arguments.name)]
     columns = ["version", "aliases", "shapes", "time", "digest", "origin", "description", "triggers"]
     _output.show(rows, columns, as_json=arguments.json, below="metadata")
 
 
-def log(arguments: Any) -> None:
+def log(arguments: argparse.Namespace) -> None:
     """List each publish, alias move, delete, restore and purge of a name."""
     rows = [vars(event) for event in _options.open_registry(arguments).log(arguments.name)]
     _output.show(rows, ["time", "action", "version", "alias", "note"], as_json=arguments.json)
 
 
-def alias(arguments: Any) -> None:
+def alias(arguments: argparse.Namespace) -> None:
     """Point an alias, such as prod, at a version."""
     _options.open_registry(arguments).set_alias(arguments.name, arguments.alias, arguments.version, note=arguments.note)
     _show(arguments, name=arguments.name, alias=arguments.alias, version=arguments.version)
 
 
-def pull(arguments: Any) -> None:
+def pull(arguments: argparse.Namespace) -> None:
     """Download a version as a safetensors file."""
     registry, output = _options.open_registry(arguments), arguments.output
     try:
@@ -114,7 +114,7 @@ def pull(arguments: Any) -> None:
     _show(arguments, name=version.name, version=version.version, file=str(path))
 
 
-def sync(arguments: Any) -> int:
+def sync(arguments: argparse.Namespace) -> int:
     """Mirror the registry into a folder for A1111 or ComfyUI."""
     report = _options.open_registry(arguments).sync(arguments.folder, arguments.alias, force=arguments.force)
     changes = {"written": report.written, "removed": report.removed}
@@ -127,14 +127,14 @@ def sync(arguments: Any) -> int:
     return 1 if report.skipped else 0
 
 
-def delete(arguments: Any) -> None:
+def delete(arguments: argparse.Namespace) -> None:
     """Hide a name. Its versions stay, and --undo brings them back."""
     registry = _options.open_registry(arguments)
     (registry.restore if arguments.undo else registry.delete)(arguments.name, note=arguments.note)
     _show(arguments, name=arguments.name, deleted=not arguments.undo)
 
 
-def purge(arguments: Any) -> None:
+def purge(arguments: argparse.Namespace) -> None:
     """Erase a version, a name or a whole namespace, for good."""
     from ti_loader.registry.names import purge_target
 
@@ -153,7 +153,7 @@ def purge(arguments: Any) -> None:
     _output.show(rows, ["name", "purged"], as_json=arguments.json)
 
 
-def verify(arguments: Any) -> int:
+def verify(arguments: argparse.Namespace) -> int:
     """Check every record and file of the registry against its digest."""
     registry = _options.open_registry(arguments)
     rows = [{"subject": subject, "error": problem} for subject, problem in registry.verify().items()]

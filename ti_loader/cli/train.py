@@ -1,4 +1,4 @@
-"""`train`."""
+"""The `train` command."""
 
 import argparse
 import dataclasses
@@ -41,12 +41,15 @@ def register(commands: _options.Commands) -> None:
 
 
 def _pinned(init: str, began_from: str) -> str:
-    """A name or an alias may have moved since the run began, as by the run's own `--publish`."""
+    """For a run that resumes, the version that its `--init` meant when it began.
+
+    The name or alias may point to a newer version by now, for example because the run itself had `--publish`.
+    """
     moving = re.fullmatch(r"<([^<>@]+)(@(?!\d+>)[^<>]+)?>", init)
     return began_from if moving and began_from.lower().startswith(f"<{moving[1].lower()}@") else init
 
 
-def train(arguments: Any) -> None:
+def train(arguments: argparse.Namespace) -> None:
     """Learn an embedding from pictures. The same command again resumes the run."""
     from ti_loader import training
     from ti_loader.cli._models import open_model

@@ -1,17 +1,17 @@
-"""Bytes to embeddings and back. Nothing here knows a storage or a model."""
+"""Turns a file's bytes into embeddings, and back. It knows neither where files are kept nor any model."""
 
 import json
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Protocol
 
-import torch
-
+from ti_loader.arrays import is_array_or_tensor
 from ti_loader.embedding import Embedding
 from ti_loader.errors import BadValueError, TILoaderError
 from ti_loader.formats import containers, layouts, limits, naming, tensor_file
-from ti_loader.formats.refusals import Kind, Refusal, Unusable, summary_of
+from ti_loader.formats.refusals import Kind, Refusal, UnusableFileError, summary_of
 from ti_loader.prompts.triggers import key_of
 
 __all__ = ["from_contents", "is_candidate", "read", "write"]
@@ -22,6 +22,8 @@ _PICTURES = (".png", ".webp", ".avif")
 
 
 class File(Protocol):
+    """A file whose bytes can be read by range, wherever it is kept."""
+
     @property
     def location(self) -> str: ...
     @property
@@ -72,7 +74,7 @@ def read(file: File, *, named: bool = True, trigger: str | None = None) -> list[
 
 
 def from_contents(
-    contents: Any, metadata: Mapping[str, str], *, source: str, name: str = "", trigger: str | None = None
+    contents: object, metadata: Mapping[str, str], *, source: str, name: str = "", trigger: str | None = None
 ) -> list[Embedding]:
     """The embeddings in a file that diffusers has opened. `name` is the file's name, if that is known."""
     try:
@@ -86,7 +88,7 @@ def _embeddings(
     drafts: list[layouts.Draft], facts: dict[str, str], source: str, stem: str, trigger: str | None, named: bool
 ) -> list[Embedding]:
     limits.check("its embeddings number", len(drafts), limits.MAX_EMBEDDINGS)
-    values = sum(part.numel() for draft in drafts for part in draft.vectors if isinstance(part, torch.Tensor))
+    values = sum(math.prod(part.shape) for draft in drafts for part in draft.vectors if is_array_or_tensor(part))
     limits.check("its values number", values, limits.MAX_VALUES)
     if len(drafts) > 1 or drafts[0].layout.startswith("lora"):  # Then the file's name is no one embedding's.
         stem = ""
@@ -95,10 +97,10 @@ def _embeddings(
     ]
 
 
-def _unusable(source: str, error: Exception) -> Unusable:
+def _unusable(source: str, error: Exception) -> UnusableFileError:
     if isinstance(error, Refusal):
-        return Unusable(f"{source} {error}", error.kind)
-    return Unusable(
+        return UnusableFileError(f"{source} {error}", error.kind)
+    return UnusableFileError(
         f"ti_loader failed on {source} ({type(error).__name__}: {summary_of(error)}). The file may well be sound: "
         "this is a fault in ti_loader, so please report it.",
         Kind.UNEXPECTED,
@@ -123,4 +125,4 @@ def write(embedding: Embedding, *, invokeai: bool = False) -> bytes:
     for name, triggers in ((layouts.ROWS_KEY, embedding.row_triggers), (layouts.ALIASES_KEY, embedding.aliases)):
         if triggers:
             metadata[name] = json.dumps(triggers)
-    return tensor_file.to_bytes(dict(zip(keys, embedding.vectors, strict=True)), metadata)
+    return tensor_file.to_bytes(dict(zip(keys, embedding.arrays, strict=True)), metadata)

@@ -1,7 +1,6 @@
-"""What kind of file some bytes are, by content alone."""
+"""Tells from a file's first bytes whether it is safetensors, a torch file or a picture, and opens it."""
 
 from collections.abc import Callable
-from typing import Any
 
 from ti_loader.formats import images, limits, pickles
 from ti_loader.formats.refusals import Kind, Refusal
@@ -11,7 +10,8 @@ _REPLACEMENT = "\ufffd".encode()
 _MANGLED = "was mangled by a conversion to text, and its vectors are gone. Download it again, as binary."
 
 
-def _look_alike(head: bytes) -> Refusal:
+def _refusal_for(head: bytes) -> Refusal:
+    """Say what a file is that is none of the three, such as the page that a failed download left."""
     text = head.removeprefix("\ufeff".encode()).lstrip().lower()
     if not head:
         return Refusal("is empty. Download it again.", Kind.DAMAGED, side_file=True)
@@ -33,12 +33,12 @@ def _look_alike(head: bytes) -> Refusal:
     )
 
 
-def load(read: Callable[[int, int], bytes], size: int) -> tuple[Any, bool]:
+def load(read: Callable[[int, int], bytes], size: int) -> tuple[object, bool]:
     """A file's contents, and whether it is a picture."""
     head = read(0, 2048)
     is_torch, is_picture = head.startswith((pickles.ZIP_MAGIC, pickles.LEGACY_MAGIC)), images.is_picture(head)
     if not is_torch and not is_picture and head[4:9] != b"\0\0\0\0{":
-        raise _look_alike(head)
+        raise _refusal_for(head)
     try:
         if not is_torch and not is_picture:
             return TensorFile(read, size), False

@@ -8,11 +8,8 @@ import io
 import json
 import struct
 import zlib
-from typing import Any
 
 import numpy as np
-import torch
-from PIL import Image
 
 from ti_loader.formats import limits
 from ti_loader.formats.refusals import Refusal, damaged, decoding
@@ -22,7 +19,7 @@ _KEYWORD = b"sd-ti-embedding\0"
 _ZLIB_HEADERS = (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
 
 
-def _plain() -> Refusal:
+def _no_embedding() -> Refusal:
     return Refusal(
         "is a picture with no embedding in it. If it had one, resizing or lossy compression destroyed it: "
         "get the original PNG or the .pt file.",
@@ -42,7 +39,7 @@ def _inflate(data: bytes) -> bytes:
 
 
 def _from_chunk(png: bytes) -> bytes | None:
-    """Pillow would refuse a compressed chunk of 47 vectors or more."""
+    """The JSON in a PNG's text chunk, if it has one. Pillow would refuse a compressed chunk of 47 vectors or more."""
     position = len(PNG_MAGIC)
     while position + 12 <= len(png):
         length, kind = struct.unpack_from(">I4s", png, position)
@@ -64,18 +61,20 @@ def _from_chunk(png: bytes) -> bytes | None:
 
 
 def _key(length: int) -> np.ndarray:
-    """A1111's linear congruential sequence in closed form. uint32 arithmetic takes the modulus."""
+    """The values with which A1111 scrambles a strip: a linear congruential sequence, modulo 2**32, in closed form."""
     powers = np.full(length, 1664525, np.uint32)
     powers[0] = 1
     states = powers.cumprod(dtype=np.uint32).cumsum(dtype=np.uint32) * np.uint32(1013904223)
     return np.asarray(states % 255 % 16, np.uint8)
 
 
-# The low four bits of red and green in the first pixel of a strip, as one byte.
+# How a strip can begin: for each zlib header, the low four bits of its first pixel's red and green, as one byte.
 _FIRST_PIXELS = [int(red << 4 | green) for red, green in np.array(list(map(list, _ZLIB_HEADERS))) & 15 ^ _key(2)]
 
 
 def _pixels(data: bytes) -> np.ndarray:
+    from PIL import Image  # The server reads the registry's files with this package, and has no Pillow.
+
     with decoding:
         picture = Image.open(io.BytesIO(data), formats=["PNG", "WEBP", "AVIF"])
         limits.check("its pixels number", picture.width * picture.height, limits.MAX_PIXELS, side_file=True)
@@ -123,33 +122,38 @@ def _may_have_strips(data: bytes) -> bool:
 
 
 def _from_strips(data: bytes) -> bytes:
+    """The JSON in the strips left and right of the preview. They hold the low and high four bits of each byte."""
     if not _may_have_strips(data):
-        raise _plain()
+        raise _no_embedding()
     pixels = _pixels(data)
     lit = (pixels[..., 0] > 0) & (pixels[..., 1] > 0) & (pixels[..., 2] > 0)  # Ten times as fast as `all(axis=2)`.
     rows, columns = np.flatnonzero(lit.any(axis=1)), np.flatnonzero(lit.any(axis=0))
     if not rows.size:
-        raise _plain()
+        raise _no_embedding()
     nibbles = pixels[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1] & 15
     black = np.flatnonzero(~nibbles.max(axis=0).any(axis=1))
     if black.size < 2 or not 0 < black[0] == nibbles.shape[1] - black[-1] - 1:
-        raise _plain()
+        raise _no_embedding()
     low, high = nibbles[:, : black[0]].ravel(), nibbles[:, black[-1] + 1 :].ravel()
     key = _key(low.size)
     try:
         return _inflate(((high ^ key) << 4 | low ^ key).tobytes())
     except zlib.error as error:
-        raise _plain() from error
+        raise _no_embedding() from error
 
 
-def _tensor(item: dict[str, Any]) -> Any:
-    return torch.tensor(item["TORCHTENSOR"], dtype=torch.float32) if "TORCHTENSOR" in item else item
+def _decoded(item: dict[str, object]) -> object:
+    """A1111 writes a tensor into JSON as `{"TORCHTENSOR": nested lists}`."""
+    if "TORCHTENSOR" not in item:
+        return item
+    with np.errstate(over="ignore"):  # The value becomes infinite, and `Embedding` refuses it.
+        return np.asarray(item["TORCHTENSOR"]).astype(np.float32, casting="same_kind")
 
 
-def load(data: bytes) -> Any:
+def load(data: bytes) -> object:
     """The A1111 dict in a picture."""
     payload = (_from_chunk(data) if data.startswith(PNG_MAGIC) else None) or _from_strips(data)
     if not payload:
-        raise _plain()
+        raise _no_embedding()
     with decoding:
-        return json.loads(payload, object_hook=_tensor)
+        return json.loads(payload, object_hook=_decoded)

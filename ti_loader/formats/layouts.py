@@ -1,4 +1,7 @@
-"""Where the vectors are in a file's contents. Each reader returns nothing if the layout is not its own."""
+"""Finds the vectors in an opened file. A layout is one tool's way of arranging the keys; docs/formats.md lists them.
+
+There is one reader for each layout. They are tried in order, and each returns nothing if the layout is not its own.
+"""
 
 import json
 import re
@@ -6,8 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
+from ti_loader.arrays import ArrayOrTensor, is_array_or_tensor
 from ti_loader.formats import limits
 from ti_loader.formats.pickles import ParameterDict
 from ti_loader.formats.refusals import Kind, Refusal, decoding
@@ -21,7 +23,14 @@ Contents = Mapping[str, Any]
 
 @dataclass(slots=True)
 class Draft:
-    """An embedding before it is named and checked. With no `trigger`, the file's stem names it."""
+    """An embedding before it is named and checked.
+
+    Attributes:
+        vectors: Whatever the file holds where each part belongs. `Embedding` checks that they are tensors.
+        trigger: The trigger that the layout gives. With None, the file's stem names the embedding.
+        stored_name: The `name` entry of an A1111 file, which is often out of date.
+        is_ours: Whether ti_loader wrote the file.
+    """
 
     layout: str
     vectors: tuple[Any, ...]
@@ -34,7 +43,7 @@ class Draft:
 
 
 # Keys that name an encoder and not a trigger, in the order of the pipeline's encoders.
-_SLOTS = {
+_ENCODER_KEYS = {
     "emb_params": ("emb_params",),
     "emp_params": ("emp_params",),
     "clip_l+clip_g": ("clip_l", "clip_g", "t5", "t5xxl"),
@@ -42,9 +51,9 @@ _SLOTS = {
     "emb+emb2": ("emb", "emb2"),
 }
 _OTHER_ENCODERS = "llama|gemma|text_encoders_2"
-_SLOT_KEYS = "|".join(key for keys in _SLOTS.values() for key in keys)
-_RESERVED = re.compile(f"{_SLOT_KEYS}|__metadata__|string_to_param.*")
-_ALL_SLOTS = frozenset(_SLOT_KEYS.split("|"))
+_ANY_ENCODER_KEY = "|".join(key for keys in _ENCODER_KEYS.values() for key in keys)
+_RESERVED = re.compile(f"{_ANY_ENCODER_KEY}|__metadata__|string_to_param.*")
+_ALL_ENCODER_KEYS = frozenset(_ANY_ENCODER_KEY.split("|"))
 _BUNDLED = re.compile(r"bundle_emb\.(.+?)\.(string_to_(?:param|token)\..+|[^.]+)")
 OPTIMIZER = "is an optimizer's state, not an embedding. Load the file with the learned vectors, which lies near it."
 CLONEOFSIMO_KEY = r"(?:unet|text_encoder):\d+:(?:up|down)"
@@ -52,7 +61,7 @@ CLONEOFSIMO_KEY = r"(?:unet|text_encoder):\d+:(?:up|down)"
 _NOT_FOR_THE_TABLE = [
     (r"optimizer_state_dict|param_groups", OPTIMIZER, Kind.NO_EMBEDDING),
     (
-        rf"(?:{_SLOT_KEYS}|{_OTHER_ENCODERS})_out",
+        rf"(?:{_ANY_ENCODER_KEY}|{_OTHER_ENCODERS})_out",
         "holds output vectors (`_out`), which replace the encoder's output and have no place in its token "
         "table. Use it in OneTrainer, or train it without output embeddings.",
         Kind.UNSUPPORTED,
@@ -94,12 +103,18 @@ def is_bundled(key: str, metadata: Contents) -> bool:
     return key.startswith("bundle_emb.") or metadata.get(key) == "<embed>"
 
 
+def row_count(part: ArrayOrTensor) -> int:
+    """How many vectors a `[D]` or `[N, D]` part has."""
+    return len(part) if part.ndim > 1 else 1
+
+
 def numbered_rows(count: int) -> list[str]:
     """The triggers that pivotal tuning gives to single rows."""
     return [f"<s{row}>" for row in range(min(count, limits.MAX_EMBEDDINGS))]
 
 
 def _ours(contents: Contents, metadata: Contents) -> list[Draft]:
+    """A file that ti_loader wrote. It has one of the other layouts, and its names are in the metadata."""
     if not isinstance(metadata.get(TRIGGER_KEY), str):
         return []
     drafts = _read_with(_PLAIN_READERS, contents, metadata)
@@ -136,15 +151,15 @@ def _a1111(contents: Contents, metadata: Contents) -> list[Draft]:
     if not isinstance(params, Mapping):
         params = {"*": params}
     if len(params) != 1:
-        slots = _slots(params, {})
-        return slots or [Draft(layout, (vectors,), str(key)) for key, vectors in params.items()]
+        parts = _by_encoder(params, {})
+        return parts or [Draft(layout, (vectors,), str(key)) for key, vectors in params.items()]
     (vectors,) = params.values()
-    (draft,) = (_slots(vectors, {}) if isinstance(vectors, Mapping) else []) or [Draft(layout, (vectors,))]
+    (draft,) = (_by_encoder(vectors, {}) if isinstance(vectors, Mapping) else []) or [Draft(layout, (vectors,))]
     name = metadata.get("name") or (None if isinstance(contents, TensorFile) else contents.get("name"))
     return [replace(draft, layout=layout, row_triggers=(), stored_name=name.strip() if isinstance(name, str) else None)]
 
 
-def _unusable(contents: Contents, metadata: Contents) -> list[Draft]:
+def _refuse_look_alikes(contents: Contents, metadata: Contents) -> list[Draft]:
     if keys := [key for key in contents if isinstance(key, str) and _ANY_REFUSED.fullmatch(key)]:
         for pattern, reason, kind in _NOT_FOR_THE_TABLE:
             if any(re.fullmatch(pattern, key) for key in keys):
@@ -152,26 +167,30 @@ def _unusable(contents: Contents, metadata: Contents) -> list[Draft]:
     return []
 
 
-def _slots(contents: Contents, metadata: Contents) -> list[Draft]:
-    if _ALL_SLOTS.isdisjoint(contents):
+def _by_encoder(contents: Contents, metadata: Contents) -> list[Draft]:
+    """One embedding whose keys name its text encoders, such as `clip_l` and `clip_g`."""
+    if _ALL_ENCODER_KEYS.isdisjoint(contents):
         return []
-    layout, keys = next((layout, keys) for layout, keys in _SLOTS.items() if any(key in contents for key in keys))
+    layout, keys = next(
+        (layout, keys) for layout, keys in _ENCODER_KEYS.items() if any(key in contents for key in keys)
+    )
     present = [key for key in keys if key in contents]
     if unknown := [key for key in _tensor_keys(contents) if key not in keys]:
         raise Refusal(f"holds {unknown[0][:80]!r} beside {present[0]!r}, and no known layout does.", Kind.UNSUPPORTED)
     vectors = tuple(contents[key] for key in present)
-    has_rows = layout == "text_encoders_N" and torch.is_tensor(vectors[0])
-    rows = numbered_rows(len(torch.atleast_2d(vectors[0]))) if has_rows else []
+    has_rows = layout == "text_encoders_N" and is_array_or_tensor(vectors[0])
+    rows = numbered_rows(row_count(vectors[0])) if has_rows else []
     encoders = [key.removesuffix("xxl") for key in present] if layout == "clip_l+clip_g" else []
     name = "+".join(encoders) if "t5" in encoders else layout
     return [Draft(name, vectors, row_triggers=rows, encoders=encoders)]
 
 
-def _tokens(contents: Contents, metadata: Contents) -> list[Draft]:
+def _by_trigger(contents: Contents, metadata: Contents) -> list[Draft]:
+    """Embeddings whose keys are their triggers, as diffusers saves them, at the top or one level down."""
     drafts = [Draft("token-dict", (contents[key],), key) for key in _tensor_keys(contents)]
     for inner in () if isinstance(contents, TensorFile) else contents.values():
         if isinstance(inner, Mapping):
-            _unusable(inner, {})
+            _refuse_look_alikes(inner, {})
             drafts += [Draft("nested-token-dict", (inner[key],), key) for key in _tensor_keys(inner)]
     return drafts
 
@@ -180,13 +199,13 @@ def _tensor_keys(contents: Contents) -> list[str]:
     if isinstance(contents, TensorFile):
         keys = list(contents)
     else:
-        keys = [key for key, value in contents.items() if isinstance(key, str) and torch.is_tensor(value)]
+        keys = [key for key, value in contents.items() if isinstance(key, str) and is_array_or_tensor(value)]
     limits.check("its tensors number", len(keys), limits.MAX_EMBEDDINGS)
     return keys
 
 
 Reader = Callable[[Contents, Contents], list[Draft]]
-_PLAIN_READERS: tuple[Reader, ...] = (_a1111, _unusable, _slots, _tokens)
+_PLAIN_READERS: tuple[Reader, ...] = (_a1111, _refuse_look_alikes, _by_encoder, _by_trigger)
 _READERS: tuple[Reader, ...] = (_inside_lora, _ours, *_PLAIN_READERS)
 
 
@@ -198,7 +217,8 @@ def _read_with(readers: Sequence[Reader], contents: Contents, metadata: Contents
 
 
 def read(contents: object, metadata: Contents) -> list[Draft]:
-    if isinstance(contents, torch.Tensor):
+    """The embeddings in a file's contents: at least one, or a `Refusal`."""
+    if is_array_or_tensor(contents):
         return [Draft("bare-tensor", (contents,))]
     if isinstance(contents, list | tuple):
         if len(contents) == 1:

@@ -1,4 +1,4 @@
-"""How much a file may ask for. The largest public embedding has 230 vectors and is under 4 MB."""
+"""The size limits of a file that is read. The largest public embedding has 230 vectors and is under 4 MB."""
 
 from ti_loader.formats.refusals import Kind, Refusal
 
@@ -14,6 +14,7 @@ MAX_PICKLE_ITEMS = 200_000
 
 
 def check(what: str, found: int, limit: int, *, side_file: bool = False) -> None:
+    """Refuse a file in which `found` is past `limit`. `what` begins the sentence, as in "its size is"."""
     if found > limit:
         raise Refusal(
             f"is too large for an embedding: {what} {found:,}, and the limit is {limit:,}. "

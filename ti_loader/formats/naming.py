@@ -2,10 +2,9 @@
 
 import re
 
-import torch
-
+from ti_loader.arrays import is_array_or_tensor
 from ti_loader.embedding import MAX_TRIGGER_LENGTH, Embedding, checked_trigger
-from ti_loader.formats.layouts import Draft, numbered_rows
+from ti_loader.formats.layouts import Draft, numbered_rows, row_count
 from ti_loader.formats.refusals import Kind, Refusal
 
 _TRAINERS_STEM = re.compile(r"learned_embeds(_2)?(-steps-\d+)?")  # Diffusers' trainers give every file this name.
@@ -16,7 +15,7 @@ _T5_WIDTH = 4096
 def named(
     draft: Draft, *, source: str, stem: str, trigger: str | None, directly: bool, facts: dict[str, str]
 ) -> Embedding:
-    """The embedding of a draft.
+    """Choose a draft's trigger and aliases, and make it an embedding.
 
     Args:
         draft: What the file holds.
@@ -75,5 +74,5 @@ def _pivotal_rows(draft: Draft, stem: str) -> list[str]:
     """Diffusers' advanced trainers use kohya's keys, so only the file's name tells that its rows are `<s0><s1>`."""
     if draft.trigger is not None or not draft.encoders or not _PIVOTAL_STEM.search(stem):
         return []
-    counts = {len(torch.atleast_2d(part)) for part in draft.vectors if torch.is_tensor(part)}
+    counts = {row_count(part) for part in draft.vectors if is_array_or_tensor(part)}
     return numbered_rows(counts.pop()) if len(counts) == 1 else []

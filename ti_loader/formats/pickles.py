@@ -1,4 +1,4 @@
-"""Torch files. Their pickles are screened, then read with `weights_only=True`."""
+"""Reading files that `torch.save` wrote. Each pickle is checked without being run, then read with `weights_only`."""
 
 import io
 import pickletools
@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
-from ti_loader.embedding import FLOAT8
+from ti_loader.arrays import BY_TORCH_NAME
 from ti_loader.formats import limits
 from ti_loader.formats.refusals import Kind, Refusal, decoding
 from ti_loader.threads.locks import fork_safe_lock
@@ -23,7 +22,7 @@ _UNTYPED = "torch.storage.UntypedStorage"  # A float8 tensor names this class. A
 class ParameterDict:
     """Stands in for torch's class, whose older pickles load into an object that cannot be iterated."""
 
-    _parameters: dict[str, Any]
+    _parameters: dict[str, object]
 
 
 def _empty_array(*_: object) -> np.ndarray:
@@ -32,7 +31,7 @@ def _empty_array(*_: object) -> np.ndarray:
 
 
 # Files saved on Apple's MPS in 2022 hold a NumPy array.
-_STAND_INS: dict[str, Any] = {
+_STAND_INS: dict[str, object] = {
     "torch.nn.modules.container.ParameterDict": ParameterDict,
     "numpy.core.multiarray._reconstruct": _empty_array,
     "numpy._core.multiarray._reconstruct": _empty_array,
@@ -51,8 +50,9 @@ _ALLOWED = {
     _UNTYPED,
     "torch._utils._rebuild_parameter",
     "torch._utils._rebuild_device_tensor_from_numpy",
-    *(f"torch.{name}" for name in ("float16", "bfloat16", "float32", "float64", "int32", "int64")),
-    *map(str, FLOAT8),
+    *BY_TORCH_NAME,
+    "torch.int32",
+    "torch.int64",
     *(f"torch.{name}Storage" for name in ("Half", "BFloat16", "Float", "Double")),
     *(f"torch.{name}Storage" for name in ("Long", "Int", "Short", "Char", "Byte", "Bool")),
 }
@@ -67,7 +67,7 @@ _lock = fork_safe_lock()  # Torch's list of safe globals belongs to the process.
 
 @dataclass(slots=True)
 class _Node:
-    """What a pickled object would cost with its shared parts written out, as hashing or printing does."""
+    """The depth and size of one pickled object. A shared part counts each time it occurs, as it does in hashing."""
 
     depth: int = 1
     items: int = 1
@@ -137,8 +137,10 @@ def _screen_zip(data: bytes) -> None:
         _screen(io.BytesIO(archive.read(pickles[0])))
 
 
-def load(data: bytes) -> Any:
+def load(data: bytes) -> object:
     """The object in a zip or legacy torch file, with its tensors on the CPU."""
+    import torch  # No other kind of file needs it, and it takes seconds.
+
     with decoding:
         if data.startswith(ZIP_MAGIC):
             _screen_zip(data)

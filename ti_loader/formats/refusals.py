@@ -6,7 +6,7 @@ from ti_loader.errors import BadValueError, TILoaderError
 
 
 class Kind(StrEnum):
-    """Each value is worded to follow a number of files."""
+    """The kinds of refusal. Each value completes a phrase such as "3 files ..."."""
 
     OTHER_MODEL = "for another model"
     NAME_TAKEN = "with a name that is taken"
@@ -19,8 +19,8 @@ class Kind(StrEnum):
     OTHER = "with an unusable name or values"
 
 
-class Unusable(BadValueError):
-    """A refusal as the caller gets it, which names the file."""
+class UnusableFileError(BadValueError):
+    """The error that a caller gets for a `Refusal`. Its message begins with the file's name."""
 
     def __init__(self, message: str, kind: Kind = Kind.OTHER) -> None:
         super().__init__(message)
@@ -28,7 +28,7 @@ class Unusable(BadValueError):
 
 
 class Refusal(Exception):
-    """Why a file cannot be used, worded to follow the file's name.
+    """Why a file cannot be used, from code that does not know its name. The reason completes "FILE ...".
 
     A `side_file` is one that people keep beside embeddings, such as a preview. A folder's reader passes over it.
     """
@@ -48,7 +48,7 @@ def summary_of(error: Exception) -> str:
 
 
 class _Decoding:
-    """Call it damage when a library rejects bytes. Zip, pickle, JSON, zlib and Pillow each have many ways to.
+    """Reports any error in its block as a damaged file. Zip, pickle, JSON, zlib and Pillow raise many kinds.
 
     Keep a `with decoding:` block to the library's calls, or a fault of ti_loader's own would be blamed on the file.
     """

@@ -1,29 +1,25 @@
-"""Safetensors files, read one tensor at a time. The library wants a path or the whole file, and a LoRA is large."""
+"""Reading and writing safetensors files.
+
+The safetensors library reads only from a path or from a whole file in memory. This reader fetches just the header and
+the tensors that are needed, which matters for an embedding inside a large LoRA on S3.
+"""
 
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import safetensors.torch
-import torch
+import numpy as np
+import safetensors.numpy
 
+from ti_loader.arrays import FLOATS, Array
 from ti_loader.formats import limits
 from ti_loader.formats.refusals import Kind, Refusal, damaged, decoding
 
-_DTYPES = {
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F64": torch.float64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
-    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
-}
 
+class TensorFile(Mapping[str, Array]):
+    """A file's tensors by key, each read when it is asked for. `read(start, end)` gives that range of its bytes."""
 
-class TensorFile(Mapping[str, torch.Tensor]):
     def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
         length = int.from_bytes(read(0, 8), "little")
         limits.check("its header's size is", length, limits.MAX_JSON)
@@ -36,11 +32,11 @@ class TensorFile(Mapping[str, torch.Tensor]):
         if end != size:
             raise damaged(f"it has {size:,} bytes where its header promises {end:,}")
 
-    def __getitem__(self, key: str) -> torch.Tensor:
+    def __getitem__(self, key: str) -> Array:
         entry = self._header[key]
         with decoding:
             shape, (start, end) = list(map(int, entry["shape"])), map(int, entry["data_offsets"])
-            dtype = _DTYPES.get(entry["dtype"])
+            dtype = FLOATS.get(entry["dtype"])
         if dtype is None:
             raise Refusal(
                 f"holds {str(entry['dtype'])[:20]} values under {key[:80]!r}, not floating-point vectors. Integers "
@@ -53,7 +49,7 @@ class TensorFile(Mapping[str, torch.Tensor]):
         limits.check("the size of its vectors is", self._bytes_read, limits.MAX_FILE)
         data = bytearray(self._read(self._start + start, self._start + end))
         with decoding:
-            return torch.frombuffer(data, dtype=dtype).view(shape) if data else torch.empty(0, dtype=dtype).view(shape)
+            return np.frombuffer(data, dtype).reshape(shape)
 
     def __contains__(self, key: object) -> bool:
         return key in self._header
@@ -65,9 +61,9 @@ class TensorFile(Mapping[str, torch.Tensor]):
         return len(self._header)
 
 
-def to_bytes(tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> bytes:
-    """A file that is the same each time. The library writes the entries of the metadata in a random order."""
-    data = safetensors.torch.save(tensors, metadata)
+def to_bytes(tensors: dict[str, Array], metadata: dict[str, str]) -> bytes:
+    """The bytes of a file, equal for equal input. The metadata is sorted, since the library's order is random."""
+    data = safetensors.numpy.save(tensors, metadata)
     start = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(data[8:start]) | {"__metadata__": dict(sorted(metadata.items()))}
     text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()

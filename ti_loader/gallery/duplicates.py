@@ -1,6 +1,7 @@
-"""Groups of embeddings that are copies of each other.
+"""Finds groups of embeddings that are copies of each other: exact, rounded to another precision, or nearly alike.
 
-The many small steps are NumPy's. PyTorch would spread each over threads, which is far slower on a busy machine.
+Comparing every pair in full would be slow. So each embedding is first reduced to a short "sketch" that keeps its
+cosines with the others, and only the embeddings whose sketches are close are compared in full.
 """
 
 from collections import defaultdict
@@ -8,10 +9,11 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import ml_dtypes
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
+from ti_loader.arrays import FLOATS, as_float32
 from ti_loader.embedding import Embedding
 
 NEAR = 0.95  # The least cosine of a near duplicate, over all its values.
@@ -19,8 +21,8 @@ NEAR = 0.95  # The least cosine of a near duplicate, over all its values.
 # that trained vectors have at the same places fall into different buckets.
 _SKETCH, _SKETCH_MARGIN = 251, 0.07
 _BLOCK = 256
-_HEAD = 32  # So many values rule out nearly every guess about a rounding.
-_COARSEST_FIRST = (torch.float8_e5m2, torch.float8_e4m3fn, torch.bfloat16, torch.float16, torch.float32)
+_HEAD = 32  # Roundings are tried on this many values first, which rules out nearly all that do not match.
+_COARSEST_FIRST = [FLOATS[name] for name in ("F8_E5M2", "F8_E4M3", "BF16", "F16", "F32")]
 Floats = NDArray[np.float32]
 
 
@@ -80,7 +82,7 @@ def _several(items: Iterable[int], keys: Iterable[Hashable]) -> list[list[int]]:
 
 
 def _values(embedding: Embedding) -> Floats:
-    parts = [part.float().numpy().ravel() for part in embedding.vectors]
+    parts = [as_float32(part).ravel() for part in embedding.arrays]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
@@ -147,11 +149,12 @@ def _precisions(rows: Sequence[Floats], heads: Floats) -> NDArray[np.int64]:
     return levels
 
 
-def _rounded(values: Floats, dtype: torch.dtype) -> Floats:
-    return torch.from_numpy(values).to(dtype).float().numpy()
+def _rounded(values: Floats, dtype: np.dtype) -> Floats:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return values.astype(dtype).astype(np.float32)
 
 
 def _rounding_error(values: Floats, level: int) -> Floats:
     """The most by which rounding to that type can have moved each value."""
-    limits = torch.finfo(_COARSEST_FIRST[level])
-    return np.asarray(np.maximum(abs(values), limits.smallest_normal) * (limits.eps / 2), np.float32)
+    limits = ml_dtypes.finfo(_COARSEST_FIRST[level])
+    return np.asarray(np.maximum(abs(values), float(limits.smallest_normal)) * (float(limits.eps) / 2), np.float32)

@@ -1,6 +1,5 @@
 """What a gallery shows: the embeddings of files or of a registry, with the previews and texts that lie beside them."""
 
-import codecs
 import os
 import posixpath
 from collections import Counter, defaultdict
@@ -17,6 +16,7 @@ from ti_loader.gallery.page import Problem
 from ti_loader.gallery.pictures import shelves_of
 from ti_loader.registry import Registry, Version
 from ti_loader.sources import Item, Skipped, read_sources
+from ti_loader.sources.paths import identity_of, path_below
 from ti_loader.storage import Blob, open_blob
 from ti_loader.threads.parallel import each
 
@@ -26,15 +26,15 @@ _PREVIEWS = [
 ]
 _DESCRIPTIONS = [".description.txt", ".txt"]
 _MAX_DESCRIPTION = 4000  # Characters.
-_MAX_DESCRIPTION_BYTES = 4 * (_MAX_DESCRIPTION + 2)
+_MAX_DESCRIPTION_FILE = 1 << 20  # Bytes. A larger text file is something other than a description.
 
 
 @dataclass(frozen=True)
 class Exhibit:
-    """An embedding with what surrounds it.
+    """An embedding with all that its card shows, such as its description and its preview.
 
     Attributes:
-        name: What tells it from the others. It shows no more of a path than is needed for that.
+        name: Its file, with only as many folders as are needed to tell it from the others; or its reference.
         shelf: For a registry's version, the folder of its pictures.
     """
 
@@ -48,17 +48,6 @@ class Exhibit:
     details: Mapping[str, str] = field(default_factory=dict)
     preview: Blob | None = None
     shelf: str | None = None
-
-
-def path_below(source: str, item: Item) -> str:
-    """Where a file lies in the folder that was named, with forward slashes. A file that was named has only its name."""
-    blob = open_blob(source)
-    return blob.name if item.named else item.source.removeprefix(blob.location).replace(os.sep, "/").lstrip("/")
-
-
-def identity_of(location: str) -> str:
-    """What is the same for one file however it is reached, so that no file is called a duplicate of itself."""
-    return location if "://" in location else os.path.realpath(location)
 
 
 def from_sources(sources: Sequence[str]) -> tuple[list[Exhibit], list[Problem]]:
@@ -151,22 +140,15 @@ def _with_side_files(root: Blob, items: Mapping[str, Item]) -> list[Exhibit]:
 
 
 def _text_of(blob: Blob | None) -> str:
+    """The text of a description file, cut to the length that a card shows."""
     try:
-        data = blob.fetch(0, _MAX_DESCRIPTION_BYTES)[0] if blob else b""
+        data, size = blob.fetch(0, _MAX_DESCRIPTION_FILE) if blob else (b"", 0)
     except (NotFoundError, AccessError):
         return ""
-    text = "\n".join(_decoded(data).lstrip("\ufeff").splitlines()).strip()
+    if size > _MAX_DESCRIPTION_FILE:
+        return ""
+    text = "\n".join(ftfy.guess_bytes(data)[0].lstrip("\ufeff").splitlines()).strip()
     return text if len(text) <= _MAX_DESCRIPTION else text[:_MAX_DESCRIPTION] + "…"
-
-
-def _decoded(data: bytes) -> str:
-    """The start of a text file. It may end in the middle of a letter, which says nothing of its encoding."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    try:
-        return codecs.getincrementaldecoder("utf-8")().decode(data, final=len(data) < _MAX_DESCRIPTION_BYTES)
-    except UnicodeDecodeError:
-        return ftfy.guess_bytes(data)[0]
 
 
 def from_registry(registry: Registry) -> tuple[list[Exhibit], list[Problem]]:

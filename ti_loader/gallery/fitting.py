@@ -44,7 +44,7 @@ def families_of(embedding: "Embedding") -> list[str]:
 
 def precision_of(embedding: "Embedding") -> str:
     """The type of its numbers, such as "float16"."""
-    return " + ".join(dict.fromkeys(str(part.dtype).removeprefix("torch.") for part in embedding.vectors))
+    return " + ".join(dict.fromkeys(part.dtype.name for part in embedding.arrays))
 
 
 def nearest_words(embeddings: Sequence["Embedding"], slots: Sequence["Slot"]) -> list[list[list[str]] | None]:

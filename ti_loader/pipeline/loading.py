@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ti_loader import display
 from ti_loader.embedding import Embedding
 from ti_loader.errors import BadValueError
-from ti_loader.formats.refusals import Kind, Unusable
+from ti_loader.formats.refusals import Kind, UnusableFileError
 from ti_loader.pipeline import rows
 from ti_loader.pipeline.slots import Slot, make_room
 from ti_loader.pipeline.table import check_fit, check_plain, is_plain, is_quantised
@@ -78,7 +78,7 @@ class _Checker:
         try:
             entries = self.entries[id(embedding)] = entries_for(embedding, self.sockets)
         except BadValueError as error:
-            raise Unusable(str(error), Kind.OTHER_MODEL) from None
+            raise UnusableFileError(str(error), Kind.OTHER_MODEL) from None
         aliases = tuple(alias for alias in embedding.aliases if not self.is_word(key_of(alias)))
         for entry, weight in zip(entries, self.weights, strict=True):
             entry.aliases = aliases

@@ -7,13 +7,13 @@ from weakref import WeakSet, WeakValueDictionary
 
 import torch
 
-from ti_loader.embedding import FLOATS
 from ti_loader.errors import BadValueError
 from ti_loader.pipeline import patches
 from ti_loader.pipeline.models import Encoder, input_module, table_in
 from ti_loader.prompts.lexicon import FIRST_PRIVATE_ID, MAX_ROWS, Entry, Lexicon
 
 _ATTRIBUTE = "ti_loader_table"
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _LARGEST = {dtype: torch.finfo(dtype).max for dtype in FLOATS}
 _TABLES: WeakValueDictionary[int, "Table"] = WeakValueDictionary()  # A compiled graph names its table by a number.
 

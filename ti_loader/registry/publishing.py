@@ -4,12 +4,12 @@ import hashlib
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from ti_loader import formats
-from ti_loader.embedding import Embedding
+from ti_loader.embedding import Embedding, changed
 from ti_loader.errors import BadValueError, NotFoundError, TILoaderError
 from ti_loader.formats.limits import MAX_FILE
 from ti_loader.prompts.triggers import key_of
@@ -91,7 +91,7 @@ def _draft(embedding: Embedding, given: str | None, description: str | None) -> 
     trigger, own = names.trigger_for(name), (embedding.trigger, *embedding.aliases)
     aliases = list({key_of(text): text for text in own if key_of(text) != trigger}.values())
     metadata = {str(key): str(value) for key, value in embedding.metadata.items()}
-    stored = replace(embedding, trigger=trigger, alias=None, more_aliases=tuple(aliases), metadata=metadata)
+    stored = changed(embedding, trigger=trigger, alias=None, more_aliases=tuple(aliases), metadata=metadata)
     data = formats.write(stored)
     facts = {
         "digest": hashlib.sha256(data).hexdigest(),

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 
 import urllib3
 
+from ti_loader.arrays import as_tensor
 from ti_loader.errors import BadValueError, UnavailableError
+from ti_loader.formats.tensor_file import TensorFile
 from ti_loader.serving import protocol
 
 if TYPE_CHECKING:
@@ -73,8 +75,6 @@ class Client:
             >>> Client("http://127.0.0.1:8000")("a (<cat-toy@prod>:1.2)", syntax="a1111").versions
             {'cat-toy@prod': 2}
         """
-        from ti_loader.formats.tensor_file import TensorFile  # The server shares this package, and has no PyTorch.
-
         fields = {"prompt": prompt, "negative_prompt": negative_prompt, "clip_skip": clip_skip}
         fields |= {} if syntax is None else {"syntax": syntax}
         try:
@@ -87,6 +87,6 @@ class Client:
                 message = reply.json()["detail"]
             raise protocol.error_of(reply.status, message)
         file = TensorFile(lambda start, end: reply.data[start:end], len(reply.data))
-        encoded = Encoded(file)
+        encoded = Encoded({name: as_tensor(array) for name, array in file.items()})
         encoded.versions = json.loads(file.metadata[protocol.VERSIONS_KEY])
         return encoded

@@ -1,15 +1,13 @@
-"""From what a caller names to embeddings: files, folders, S3, the Hub, bytes and tensors."""
+"""Reads embeddings from the sources that a caller names: files, folders, S3, the Hub, bytes and tensors."""
 
 import copy
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from typing import IO, TYPE_CHECKING, Any, TypeAlias
-
-import torch
+from typing import IO, TYPE_CHECKING, TypeAlias
 
 from ti_loader import formats
-from ti_loader.embedding import Embedding, Vectors, checked_trigger
+from ti_loader.arrays import ArrayOrTensor, is_array_or_tensor
+from ti_loader.embedding import Embedding, Vectors, changed, checked_trigger
 from ti_loader.errors import AccessError, BadValueError, NotFoundError
 from ti_loader.formats.limits import MAX_FILE
 from ti_loader.sources import naming
@@ -24,7 +22,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Item", "Reading", "Skipped", "Source", "Sources", "read_embeddings", "read_sources", "warn_of_skipped"]
 
-Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | torch.Tensor | Embedding
+Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | ArrayOrTensor | Embedding
 Sources: TypeAlias = Source | Iterable[Source] | Mapping[str, Source | Iterable[Source] | Vectors]
 
 
@@ -63,29 +61,32 @@ def read_sources(sources: Sources, *, boto3_session: "Session | None" = None, tw
     return Reading(_with_halves_joined(items) + [_under(name, group) for name, group in groups.items()])
 
 
-def _opened(source: Any, session: "Session | None") -> Any:
+def _opened(source: object, session: "Session | None") -> object:
+    """A path, an address, bytes or a binary file as a `Blob`. Any other source stays as it is."""
     if isinstance(source, str | os.PathLike):
         return open_blob(os.fsdecode(source), session)
     return DataBlob(source, MAX_FILE) if is_data(source) else source
 
 
-def _requests(sources: Any) -> list[tuple[str | None, Any]]:
+def _requests(sources: object) -> list[tuple[str | None, object]]:
+    """Each single source, with the trigger that the caller gave it, if any."""
     if isinstance(sources, Mapping):
         if "string_to_param" in sources:
             raise BadValueError("That is the contents of an A1111 file. Pass the file's path instead.")
-        requests: list[tuple[str | None, Any]] = []
+        requests: list[tuple[str | None, object]] = []
         for name, value in sources.items():
             trigger = checked_trigger(name, str(value) if isinstance(value, str | os.PathLike) else None)
             if trigger != name and trigger in sources:
                 raise BadValueError(f"{name!r} clashes with {trigger!r}. Give one of them another name.")
-            several = isinstance(value, list | tuple) and value and not torch.is_tensor(value[0])
+            several = isinstance(value, list | tuple) and value and not is_array_or_tensor(value[0])
             requests += [(trigger, source) for source in (value if several else [value])]
         return requests
-    several = isinstance(sources, Iterable) and not isinstance(sources, str | torch.Tensor) and not is_data(sources)
-    return [(None, source) for source in (sources if several else [sources])]
+    if not isinstance(sources, Iterable) or isinstance(sources, str) or is_array_or_tensor(sources) or is_data(sources):
+        return [(None, sources)]
+    return [(None, source) for source in sources]
 
 
-def _read(trigger: str | None, source: Any, two_files: bool) -> list[Item]:
+def _read(trigger: str | None, source: object, two_files: bool) -> list[Item]:
     if isinstance(source, Blob):
         try:
             embeddings = _read_file(source, trigger=trigger)
@@ -94,9 +95,9 @@ def _read(trigger: str | None, source: Any, two_files: bool) -> list[Item]:
         return [Item(source.location, _with_second_half(source, embeddings) if two_files else embeddings)]
     if isinstance(source, Embedding):
         return [Item(source.source or source.trigger, [source])]
-    if trigger is not None and isinstance(source, torch.Tensor | list | tuple | Mapping):
+    if trigger is not None and (is_array_or_tensor(source) or isinstance(source, list | tuple | Mapping)):
         return [Item("the tensor", [Embedding(trigger, source)])]
-    if isinstance(source, torch.Tensor):
+    if is_array_or_tensor(source):
         raise BadValueError("A bare tensor has no trigger. Load it as {'<trigger>': tensor}.")
     raise BadValueError(
         f"A {type(source).__name__} is not a source. Pass a path or URI, bytes, a binary file, a tensor or an "
@@ -140,21 +141,21 @@ def _read_folder(folder: Blob, missing: NotFoundError) -> list[Item]:
 
 
 def _with_halves_joined(items: list[Item]) -> list[Item]:
+    """Join each pair of files that are the two halves of one SDXL embedding. The second is left empty."""
     by_source = {item.source: item for item in items if "learned_embeds" in item.source}
     for source, first in by_source.items():
         name = os.path.basename(source)
         second = by_source.get(source.removesuffix(name) + (naming.second_file(name) or "\0"))
         if second and first.embeddings:
-            half = replace(
-                first.embeddings[0], vectors=first.embeddings[0].vectors[:1], encoders=()
-            )  # It may be whole already.
+            # The first file may have been joined with its second half already, so take only its own half.
+            half = changed(first.embeddings[0], vectors=first.embeddings[0].arrays[:1], encoders=())
             if whole := naming.joined([half, *first.embeddings[1:]], second.embeddings):
                 first.embeddings, second.embeddings = whole, []
     return items
 
 
 def _under(trigger: str, items: list[Item]) -> Item:
-    """One item for a dict's entry. A folder there stands for the one embedding in it."""
+    """What `{trigger: source}` holds, under that trigger. A folder stands for the one embedding in it."""
     source = items[0].source
     if len(items) == 1 and items[0].named:
         return Item(source, naming.renamed(items[0].embeddings, trigger, source))

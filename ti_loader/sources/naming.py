@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 
-from ti_loader.embedding import Embedding, checked_trigger
+from ti_loader.embedding import Embedding, changed, checked_trigger
 from ti_loader.errors import BadValueError
 from ti_loader.prompts.triggers import key_of
 
@@ -25,9 +24,7 @@ def joined(first: Sequence[Embedding], second: Sequence[Embedding]) -> list[Embe
     shapes = first[0].shapes + second[0].shapes
     if len(shapes) != 2 or shapes[0][0] != shapes[1][0] or shapes[0][1] == shapes[1][1]:
         return None
-    return [
-        replace(first[0], vectors=first[0].vectors + second[0].vectors, encoders=(), layout="token-dict, two files")
-    ]
+    return [changed(first[0], vectors=first[0].arrays + second[0].arrays, encoders=(), layout="token-dict, two files")]
 
 
 def renamed(embeddings: Sequence[Embedding], trigger: str, source: str) -> list[Embedding]:
@@ -44,7 +41,7 @@ def under_names(embeddings: Sequence[Embedding], names: Sequence[str], source: s
         embeddings = [by_key[key_of(name)] for name in names]
     elif len(embeddings) == 1 < len(names) and all(rows == len(names) for rows, _ in embeddings[0].shapes):
         (whole,) = embeddings
-        rows = zip(names, *whole.vectors, strict=True)
+        rows = zip(names, *whole.arrays, strict=True)
         return [
             Embedding(
                 name, parts, encoders=whole.encoders, metadata=whole.metadata, layout=whole.layout, source=whole.source
@@ -61,6 +58,6 @@ def under_names(embeddings: Sequence[Embedding], names: Sequence[str], source: s
     return [
         embedding
         if (embedding.trigger, embedding.aliases) == (name, ())
-        else replace(embedding, trigger=name, alias=None, more_aliases=())
+        else changed(embedding, trigger=name, alias=None, more_aliases=())
         for embedding, name in zip(embeddings, names, strict=True)
     ]

@@ -1,11 +1,10 @@
-"""From an embedding to a file."""
+"""Writes an embedding to a local file, for `Embedding.save`."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 
 from ti_loader import formats
-from ti_loader.embedding import Embedding
+from ti_loader.embedding import Embedding, changed
 from ti_loader.errors import BadValueError
 from ti_loader.storage.folder import local_path, write_file
 
@@ -14,7 +13,7 @@ def save(embedding: Embedding, location: str | os.PathLike[str], *, force: bool)
     path = local_path(location)
     if path.suffix.lower() != ".safetensors":
         raise BadValueError(f"{path} does not name a safetensors file. Name it {path.stem}.safetensors.")
-    data = formats.write(replace(embedding, metadata={_text(k): _text(v) for k, v in embedding.metadata.items()}))
+    data = formats.write(changed(embedding, metadata={_text(k): _text(v) for k, v in embedding.metadata.items()}))
     if path.exists() and not force and (path.stat().st_size != len(data) or path.read_bytes() != data):
         raise BadValueError(f"{path} exists, with other contents. Choose another name, or pass force=True.")
     write_file(path, data)

@@ -3,11 +3,11 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from ti_loader.embedding import Embedding
+from ti_loader.embedding import Embedding, changed
 from ti_loader.errors import AccessError, BadValueError, NotFoundError
-from ti_loader.formats.refusals import Kind, Unusable
+from ti_loader.formats.refusals import Kind, UnusableFileError
 from ti_loader.prompts.triggers import key_of
 
 _SHOWN = 3  # How many files of each kind the warning lists.
@@ -30,11 +30,9 @@ class Item:
 
 
 class Skipped(dict[str, str]):
-    """For each file of a folder that was left out, the reason.
+    """For each file of a folder that was left out, the reason. The keys are the files' locations.
 
-    Example:
-        >>> pipe.load_textual_inversion_embeddings("downloads").skipped.counts
-        {'for another model': 115, 'damaged or incomplete': 11}
+    `counts` sums them up by kind, such as `{"for another model": 115, "damaged or incomplete": 11}`.
     """
 
     def __init__(self, *reasons: Mapping[str, str]) -> None:
@@ -43,7 +41,7 @@ class Skipped(dict[str, str]):
 
     def add(self, source: str, error: Exception) -> None:
         usual = Kind.UNREADABLE if isinstance(error, NotFoundError | AccessError) else Kind.OTHER
-        self[source], self._kinds[source] = str(error), error.kind if isinstance(error, Unusable) else usual
+        self[source], self._kinds[source] = str(error), error.kind if isinstance(error, UnusableFileError) else usual
 
     def kind_of(self, source: str) -> str:
         return self._kinds.get(source, Kind.OTHER).value
@@ -65,7 +63,7 @@ def warn_of_skipped(skipped: Skipped) -> None:
     warnings.warn("\n  ".join(lines), stacklevel=2)
 
 
-class NameTaken(Unusable):
+class NameTaken(UnusableFileError):
     """An embedding would load, but its trigger is another embedding's or, with `is_word`, a vocabulary word."""
 
     def __init__(self, message: str, *, is_word: bool = False) -> None:
@@ -75,6 +73,8 @@ class NameTaken(Unusable):
 
 @dataclass
 class Reading:
+    """All that was read from a call's sources, before clashes between triggers are settled."""
+
     items: list[Item] = field(default_factory=list)
 
     def select(
@@ -119,7 +119,7 @@ class Reading:
 
 
 class _Chooser:
-    """The embeddings that are chosen so far, by key. A file's are taken all together or not at all."""
+    """Collects the chosen embeddings, by the key of each trigger. It takes all of a file's embeddings, or none."""
 
     def __init__(self, check: Check, key: Callable[[str], str]) -> None:
         self.check, self.key = check, key
@@ -144,7 +144,7 @@ class _Chooser:
                     "Give one of them another name."
                 )
             new = [alias for alias in embedding.aliases if alias not in first.aliases]
-            embedding = replace(first, more_aliases=(*first.more_aliases, *new)) if new else first
+            embedding = changed(first, more_aliases=(*first.more_aliases, *new)) if new else first
             self.check(embedding, named)
         self._of_item[name] = embedding
 
@@ -155,7 +155,7 @@ class _Chooser:
         """Try its own trigger, then each alias that is free. A word is tried again in angle brackets."""
         free = [name for name in embedding.aliases[-_TRIED:] if not any(key_of(name) in keys for keys in self._aliases)]
         # The list is taken from its end, and the file's stem is the last alias.
-        waiting = [*(replace(embedding, trigger=name, alias=None, more_aliases=()) for name in free), embedding]
+        waiting = [*(changed(embedding, trigger=name, alias=None, more_aliases=()) for name in free), embedding]
         refusals = []
         while waiting:
             candidate = waiting.pop()
@@ -164,5 +164,5 @@ class _Chooser:
             except NameTaken as refusal:
                 refusals.append(refusal)
                 if refusal.is_word and not candidate.trigger.startswith("<"):
-                    waiting.append(replace(candidate, trigger=f"<{candidate.trigger}>"))
+                    waiting.append(changed(candidate, trigger=f"<{candidate.trigger}>"))
         raise refusals[0]

@@ -43,6 +43,19 @@ FORMATS = {
 }
 
 
+# The least that a script can do in place of `inspect` and `convert`. It reads one layout and checks nothing.
+SCRIPT = """
+import os, pathlib, sys
+from safetensors.numpy import load_file, save_file
+for path in sorted(pathlib.Path(sys.argv[1]).iterdir()):
+    tensors = load_file(path)
+    print(path, {key: value.shape for key, value in tensors.items()})
+    for output in sys.argv[2:]:
+        os.makedirs(output, exist_ok=True)
+        save_file(tensors, os.path.join(output, path.name))
+"""
+
+
 def table(title, columns):
     header(title, *columns)
     for name in next(iter(columns.values())):
@@ -148,9 +161,12 @@ def sources(count, endpoint):
     }
 
 
+def python(*words):
+    return once(lambda: subprocess.run([sys.executable, *words], check=True, capture_output=True, cwd=SCRATCH))
+
+
 def command(line, **values):
-    words = [sys.executable, "-m", "ti_loader", *(word.format(**values) for word in line.split())]
-    return once(lambda: subprocess.run(words, check=True, capture_output=True, cwd=SCRATCH))
+    return python("-m", "ti_loader", *(word.format(**values) for word in line.split()))
 
 
 def commands(count):
@@ -161,7 +177,13 @@ def commands(count):
     lines += ["train {photos} --model toy --trigger <x> --steps {steps} --output {new}.safetensors"]
     if count == 100:
         lines += ["demo", "generate --model toy circle", "export {new} --model toy"]
-    return {"`" + line.split(" {")[0] + "`": command(line, new=new_path(), **values) for line in lines}
+    times = {"`" + line.split(" {")[0] + "`": command(line, new=new_path(), **values) for line in lines}
+    return times | {
+        "A script on safetensors that lists shapes": python("-c", SCRIPT, values["folder"]),
+        "A script on safetensors that rewrites files": python("-c", SCRIPT, values["folder"], new_path()),
+        "Importing torch": python("-c", "import torch"),
+        "Importing torch and diffusers' pipeline": python("-c", "from diffusers import StableDiffusionPipeline"),
+    }
 
 
 def main():
@@ -174,17 +196,6 @@ def main():
         os.environ["AWS_ENDPOINT_URL"] = endpoint
         table("Files", {f"{n:,}": sources(n, endpoint) for n in (100, 1000)})
     table("Command, start-up included; files, names or steps", {f"{n:,}": commands(n) for n in (100, 1000)})
-    row(
-        "Importing torch and diffusers' pipeline",
-        show(
-            once(
-                lambda: subprocess.run(
-                    [sys.executable, "-c", "from diffusers import StableDiffusionPipeline"], check=True
-                )
-            )
-        ),
-        "",
-    )
 
 
 if __name__ == "__main__":

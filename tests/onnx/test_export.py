@@ -73,7 +73,7 @@ def test_what_the_graph_cannot_express_leaves_no_folder(tmp_path):
     with pytest.raises(ValueError, match="'relu' has no fused form"):
         export(pipeline(size=TINY | {"hidden_act": "relu"}), tmp_path / "out")
     pipe = pipeline()
-    pipe.text_encoder.encoder.layers[1].mlp.register_forward_hook(lambda _, __, output: 2 * output)
+    pipe.text_encoder.encoder.layers[1].mlp.activation_fn = torch.nn.Tanh()
     with pytest.raises(TILoaderError, match=r"differs from PyTorch.*Nothing was written"):
         export(pipe, tmp_path / "out")
     with pytest.raises(ValueError, match="dtype is 'int4'"):

@@ -190,3 +190,17 @@ def test_a_damaged_automatic_cache_is_made_anew(pipe, cache):
         pipe.enable_onnx_text_encoder()
         assert contents(cache) == whole
     assert_reads(pipe, "a cat", "a cat", tolerance=2e-5)
+
+
+def test_the_automatic_cache_reads_its_weights_once_for_each_enable(pipe, monkeypatch):
+    pipe.enable_onnx_text_encoder()
+    opened, stock_open = [], Path.open
+
+    def counted_open(path, *args, **kwargs):
+        file = stock_open(path, *args, **kwargs)
+        opened.append(path.name)
+        return file
+
+    monkeypatch.setattr(Path, "open", counted_open)
+    pipe.enable_onnx_text_encoder()
+    assert opened.count("model.onnx_data") == 1

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.onnx.test_export import ids_of, with_outliers
-from tests.support.graphs import error, plain
+from tests.support.graphs import error, operators, plain
 from tests.support.models import vectors
 from tests.support.oracle import assert_same, encode
 from ti_loader import attach
@@ -63,3 +63,32 @@ def test_a_window_with_a_far_larger_embedding_runs_in_float32_even_once_the_fold
         assert errors[0] > 1e-4 > max(errors[1:])
     twin = pickle.loads(pickle.dumps(OnnxPromptEncoder(folder)))
     assert_same(twin("a cat"), encoder("a cat"))
+
+
+def test_plain_onnx_runtime_and_triton_never_run_a_far_larger_embedding_in_int8(pipe, tmp_path):
+    size = pipe.text_encoder.get_input_embeddings().weight.norm(dim=1).median().item()
+    pipe.add_textual_inversion_embedding("<usual>", torch.eye(1, 32) * size * 9)
+    export(pipe, tmp_path, "int8", triton=True)
+    graph, served = tmp_path / "text_encoder" / "model.onnx", tmp_path / "triton" / "text_encoder" / "1" / "model.onnx"
+    usual = ids_of(tmp_path / "tokenizer", ["a <usual> cat"])
+    assert operators(served)["MatMulIntegerToFloat"] == 12
+    with pytest.raises(Exception, match=r"too long for int8.*float32/model\.onnx"):
+        plain(graph, input_ids=usual, learned_vectors=torch.eye(1, 32) * size * 11)
+
+    pipe.unload_textual_inversion_embeddings()
+    pipe.add_textual_inversion_embedding("<loud>", torch.eye(1, 32) * size * 11)
+    export(pipe, tmp_path, "int8", triton=True)
+    loud, words = (ids_of(tmp_path / "tokenizer", [prompt]) for prompt in ("a <loud> cat", "a cat"))
+    with pytest.raises(Exception, match="too long for int8"):
+        plain(graph, input_ids=loud)
+    assert error(plain(graph, input_ids=words)["last_hidden_state"], encode(pipe, "a cat")[0]) < 0.05
+    for path in (served, graph.parent / "float32" / "model.onnx"):
+        assert_same(plain(path, input_ids=loud)["last_hidden_state"], encode(pipe, "a <loud> cat")[0], 2e-5)
+
+
+def test_pytorch_runs_once_to_calibrate_and_once_as_the_reference_for_both_graphs(pipe, tmp_path, monkeypatch):
+    runs, layers = [], type(pipe.text_encoder.encoder)
+    forward = layers.forward
+    monkeypatch.setattr(layers, "forward", lambda *args, **kwargs: runs.append(None) or forward(*args, **kwargs))
+    export(pipe, tmp_path, "int8")
+    assert len(runs) == 2

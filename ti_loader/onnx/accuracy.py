@@ -17,6 +17,15 @@ def check_dtype(dtype: object) -> str:
     return name
 
 
+def check_range(largest: float, dtype: str) -> None:
+    """Refuse embeddings with a value this large if a graph of this dtype would turn it into infinity."""
+    if dtype == "float16" and largest > float(np.finfo(np.float16).max):
+        raise BadValueError(
+            f"An embedding holds the value {largest:g}, which overflows float16. Use a float32 export, or another "
+            "copy of the embedding."
+        )
+
+
 def relative_error(found: Mapping[str, ArrayLike], expected: Mapping[str, ArrayLike]) -> float:
     """The largest, over the outputs in `found`, of the root mean square of each position's relative error.
 

@@ -12,6 +12,10 @@ from ti_loader.onnx.manifest import Manifest, tokenizer_of
 from ti_loader.onnx.names import INCOMING, TOKENIZER_FILES
 
 
+class DamagedFileError(TILoaderError):
+    """One of an export's files is missing, or is not what the manifest lists."""
+
+
 class ExportFolder:
     """The export that a folder held when this was made. It gives that export's bytes or an error, never another's.
 
@@ -44,7 +48,7 @@ class ExportFolder:
         if data and not self.manifest.files:
             return data
         found = "missing" if data is None else "damaged: its checksum is not the manifest's" if data else "empty"
-        raise TILoaderError(f"{self.path / name} is {found}. Export again, or copy the whole export again.")
+        raise DamagedFileError(f"{self.path / name} is {found}. Export again, or copy the whole export again.")
 
     @contextmanager
     def tokenizer_copy(self, model: str) -> Iterator[Path]:

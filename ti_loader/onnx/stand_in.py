@@ -33,7 +33,7 @@ class OnnxStandIn(patches.StandIn):
     def _check_weights(self, ids: torch.Tensor) -> None:
         if not self._watch.sees_change(ids):
             return
-        dtype, base = token_table(self.encoder).weight.dtype, self.runtime.base
+        dtype, base = weights.hash_dtype(self.encoder), self.runtime.base
         is_rebuilt = list(map(type, self.encoder.modules())) != self._classes
         if is_rebuilt or weights.digest(self.encoder, base, dtype) != self._hashes.get(str(dtype)):
             raise TILoaderError(

@@ -4,6 +4,7 @@ import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
@@ -22,6 +23,12 @@ def require_weights(model: nn.Module) -> None:
             f"The weights of this {type(model).__name__} are offloaded, so they cannot be exported or compared with "
             "an export. Leave the text encoders out of sequential and group offload; model offload is fine."
         )
+
+
+def hash_dtype(encoder: Encoder) -> torch.dtype:
+    """The dtype to which this encoder's weights are rounded when they are compared with an export's hashes."""
+    dtype: torch.dtype = token_table(encoder).weight.dtype
+    return dtype if dtype in HELD_AS else torch.float32
 
 
 def _settings(encoder: Encoder, adapted: list[Any]) -> list[Any]:
@@ -72,6 +79,8 @@ class Watch:
         self._table = token_table(encoder).weight.detach()[:base]
         self._row_sums = _row_sums(self._table)
         self._state, self._sample = self._look(), torch.cat(self._views)
+        self.had_module_replaced = False
+        _WATCHERS.update(dict.fromkeys(map(id, self._modules), self))
 
     def _look(self) -> tuple[list[Any], ...]:
         return (
@@ -83,7 +92,11 @@ class Watch:
 
     def sees_change(self, ids: torch.Tensor) -> bool:
         """Whether anything has changed that a call with these ids would read."""
-        if self._look() != self._state or not torch.equal(torch.cat(self._views), self._sample):
+        if (
+            self.had_module_replaced
+            or self._look() != self._state
+            or not torch.equal(torch.cat(self._views), self._sample)
+        ):
             return True
         words = ids[(ids >= 0) & (ids < len(self._table))].unique().to(self._table.device)
         return not torch.equal(_row_sums(self._table[words]), self._row_sums[words])
@@ -98,6 +111,16 @@ class Watch:
         return name
 
 
+_WATCHERS: WeakValueDictionary[int, Watch] = WeakValueDictionary()  # By the id of each module that they watch.
+
+
+@nn.modules.module.register_module_module_registration_hook
+def _note_new_child(parent: nn.Module, _name: str, _child: nn.Module | None) -> None:
+    """A LoRA that is loaded, merged and unloaded between two calls leaves the same modules, and no counted write."""
+    if watcher := _WATCHERS.get(id(parent)):
+        watcher.had_module_replaced = True
+
+
 def _row_sums(rows: torch.Tensor) -> torch.Tensor:
     """A checksum of each row: its bits as integers, each times a large number. That is exact in any order."""
     bits = rows.view(torch.int16 if rows.element_size() == 2 else torch.int32)
@@ -107,7 +130,7 @@ def _row_sums(rows: torch.Tensor) -> torch.Tensor:
 
 @cache
 def _factors(count: int) -> torch.Tensor:
-    return torch.randint(1 << 62, (count,), generator=torch.Generator().manual_seed(0)) | 1
+    return torch.randint(1 << 62, (count,), generator=torch.Generator().manual_seed(0), device="cpu") | 1
 
 
 def _middle(weight: torch.Tensor) -> int:

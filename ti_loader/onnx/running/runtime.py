@@ -9,7 +9,7 @@ import onnx
 import safetensors.numpy
 
 from ti_loader.errors import BadValueError, TILoaderError
-from ti_loader.onnx.accuracy import BOUNDS, relative_error
+from ti_loader.onnx.accuracy import BOUNDS, check_range, relative_error
 from ti_loader.onnx.folder import ExportFolder
 from ti_loader.onnx.names import DATA_FILE, LEARNED, MODEL_FILE, PRECISE, PROBE_FILE
 from ti_loader.onnx.running import variants
@@ -145,6 +145,8 @@ class Runtime:
         inputs = {"input_ids": ids, LEARNED: self._probe[LEARNED][-1:]}
         if vectors := [window.vectors for window in windows if window.vectors is not None]:
             inputs[LEARNED] = np.concatenate(vectors)
+            if self.dtype == "float16" and inputs[LEARNED].dtype != np.float16:
+                check_range(float(np.abs(inputs[LEARNED]).max()), self.dtype)
             ids[ids >= self.base] = np.arange(self.base, self.base + len(inputs[LEARNED]))
         session = self.session(names, masked=any(window.mask is not None for window in windows), precise=precise)
         if variants.MASK in session.inputs:

@@ -16,6 +16,13 @@ _CONTRIB = (*FUSED, "MatMulIntegerToFloat")
 _GELUS = {"gelu": "BiasGelu", "gelu_new": "FastGelu", "gelu_pytorch_tanh": "FastGelu", "quick_gelu": "QuickGelu"}
 _ALIGNMENT = 4096  # ONNX Runtime maps weights into memory.
 
+Operand = str | torch.Tensor | float | Sequence[int]  # The name of a value in the graph, or a constant.
+
+
+def _tensor(constant: torch.Tensor | float | Sequence[int]) -> torch.Tensor:
+    """A Python float becomes float32, whatever default dtype the caller has set."""
+    return torch.as_tensor(constant, dtype=torch.float32 if isinstance(constant, float) else None)
+
 
 class Graph:
     """Values are named by strings. A tensor given in place of one becomes a weight of the graph's float type."""
@@ -41,10 +48,12 @@ class Graph:
         self.data.write(array.view(np.uint8).data)
         return name
 
-    def add(self, operator: str, *inputs: Any, outputs: Sequence[str] = (), **attributes: Any) -> str:
+    def add(
+        self, operator: str, *inputs: Operand, outputs: Sequence[str] = (), name: str = "", **attributes: Any
+    ) -> str:
         """Add a node and return its first output. Numbers and lists among the inputs become constants."""
-        name = f"{operator}.{len(self.proto.node)}"
-        values = [value if isinstance(value, str) else self.weight(torch.as_tensor(value)) for value in inputs]
+        name = name or f"{operator}.{len(self.proto.node)}"
+        values = [value if isinstance(value, str) else self.weight(_tensor(value)) for value in inputs]
         domain = "com.microsoft" if operator in _CONTRIB else ""
         self.proto.node.append(helper.make_node(operator, values, outputs or [name], name, domain=domain, **attributes))
         return outputs[0] if outputs else name

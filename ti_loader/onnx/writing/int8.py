@@ -5,9 +5,9 @@ where the huge values gather, nor another prompt of the batch coarsens the rest.
 into the weights at export, where it costs no pass over the values.
 """
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -40,7 +40,7 @@ def measure(model: nn.Module, inputs: torch.Tensor) -> dict[nn.Module, Channels]
     """Run a model, and measure what goes into its linear layers."""
     found: dict[nn.Module, Channels] = {}
 
-    def note(module: nn.Module, given: tuple[Any, ...]) -> None:
+    def note(module: nn.Module, given: tuple[torch.Tensor, ...]) -> None:
         values = given[0].flatten(0, -2)
         found[module] = Channels(values.mean(0), values.square().mean(0))
 
@@ -52,12 +52,17 @@ def measure(model: nn.Module, inputs: torch.Tensor) -> dict[nn.Module, Channels]
     return found
 
 
+def seeded_noise(shape: Sequence[int]) -> torch.Tensor:
+    """Normally distributed float32 values that are the same in every export."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+
+
 def measure_text(encoder: Encoder, ids: torch.Tensor) -> dict[nn.Module, Channels]:
     """As `measure`, with one more prompt that has huge random vectors. An embedding can be unlike any word."""
 
     def disturb(_: nn.Module, __: object, rows: torch.Tensor) -> None:
         some = rows[-1, 2::3]
-        some.copy_(torch.randn(some.shape, generator=torch.Generator().manual_seed(0)) * rows.std() * 1000)
+        some.copy_(seeded_noise(some.shape) * rows.std() * 1000)
 
     with token_table(encoder).register_forward_hook(disturb):
         return measure(encoder, torch.cat([ids, ids[1:2]]))

@@ -1,13 +1,14 @@
 """CLIP's transformer layers as fused operators, for the text and the vision model alike."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, cast
 
 import torch
 from torch import nn
+from transformers.models.clip.modeling_clip import CLIPAttention, CLIPEncoder, CLIPEncoderLayer
 
 from ti_loader.onnx.names import hidden_state
-from ti_loader.onnx.writing.graph import Graph
+from ti_loader.onnx.writing.graph import Graph, Operand
 from ti_loader.onnx.writing.int8 import Channels, Int8Product
 from ti_loader.onnx.writing.products import AfterNorm, Product, affine
 
@@ -22,7 +23,13 @@ class _Products(NamedTuple):
 
 
 def norm(
-    graph: Graph, module: Any, terms: Sequence[Any], *, output: str, total: str = "", reader: Product | None = None
+    graph: Graph,
+    module: nn.LayerNorm,
+    terms: Sequence[Operand],
+    *,
+    output: str,
+    total: str = "",
+    reader: Product | None = None,
 ) -> str:
     """Normalise one value, or the sum of a value, a residual and perhaps a bias. The sum is named `total`."""
     gain, shift = reader.adapted(module.weight, module.bias) if reader else (module.weight, module.bias)
@@ -32,7 +39,7 @@ def norm(
     return graph.add("SkipLayerNormalization", *inputs, epsilon=module.eps, outputs=[output, "", "", total])
 
 
-def _products(layer: Any, measured: Measured) -> _Products:
+def _products(layer: CLIPEncoderLayer, measured: Measured) -> _Products:
     attention, mlp = layer.self_attn, layer.mlp
     groups = [attention.q_proj, attention.k_proj, attention.v_proj], [attention.out_proj], [mlp.fc1], [mlp.fc2]
     qkv, out, fc1, fc2 = (Product(*affine(*modules)) for modules in groups)
@@ -51,19 +58,24 @@ def _products(layer: Any, measured: Measured) -> _Products:
     )
 
 
-def _attention(graph: Graph, module: Any, packed: str, bias: torch.Tensor, causal: bool) -> str:
+def _attention(graph: Graph, module: CLIPAttention, packed: str, bias: torch.Tensor, causal: bool) -> str:
     parts = [f"{packed}.{part}" for part in "qkv"]
     graph.add("Split", packed, axis=2, outputs=parts)
-    options = {"num_heads": module.num_heads, "unidirectional": int(causal), "mask_filter_value": -1e30}
-    return graph.add("MultiHeadAttention", *parts, bias if bias.any() else "", **options)
+    inputs: list[Operand] = [*parts, bias if bias.any() else ""]
+    heads = module.num_heads
+    return graph.add(
+        "MultiHeadAttention", *inputs, num_heads=heads, unidirectional=int(causal), mask_filter_value=-1e30
+    )
 
 
-def stack(graph: Graph, encoder: Any, terms: Sequence[Any], measured: Measured, *, causal: bool) -> Sequence[Any]:
+def stack(
+    graph: Graph, encoder: CLIPEncoder, terms: Sequence[Operand], measured: Measured, *, causal: bool
+) -> Sequence[Operand]:
     """Write the layers. They start from the terms whose sum is `hidden_state(0)`, or from that alone.
 
     Returns the three terms whose sum is the last hidden state, so that the caller can fuse the sum.
     """
-    for depth, layer in enumerate(encoder.layers):
+    for depth, layer in enumerate(cast("Iterable[CLIPEncoderLayer]", encoder.layers)):
         qkv, out, fc1, fc2 = _products(layer, measured)
         residual, middle = hidden_state(depth), f"layers.{depth}.middle"
         normed = norm(graph, layer.layer_norm1, terms, output=f"layers.{depth}.norm1", total=residual, reader=qkv)

@@ -1,31 +1,51 @@
 """The graphs of CLIP's text and vision models. Both take float32 models on the CPU."""
 
-from typing import Any
+from typing import cast
 
 import torch
 from onnx import TensorProto
+from torch import nn
+from transformers import CLIPTextModelWithProjection, CLIPVisionModel, CLIPVisionModelWithProjection
 
-from ti_loader.onnx.names import LEARNED, hidden_state
+from ti_loader.onnx.names import LEARNED, MODEL_FILE, PRECISE, hidden_state
 from ti_loader.onnx.writing.graph import Graph
 from ti_loader.onnx.writing.layers import Measured, norm, stack
 from ti_loader.onnx.writing.products import affine
 from ti_loader.pipeline.models import Encoder, token_table, trunk
 
+VisionModel = CLIPVisionModel | CLIPVisionModelWithProjection
 
-def _tokens(graph: Graph, ids: str, table: torch.Tensor, base: int) -> str:
+
+def _tokens(graph: Graph, ids: str, table: torch.Tensor, base: int, longest: float | None) -> str:
     """Ids from `base` on index `learned_vectors`, an input whose default is what was loaded at export."""
     graph.input(LEARNED, ["rows", table.shape[1]])
     learned = graph.weight(table[base:] if len(table) > base else torch.zeros_like(table[:1]), LEARNED)
     ours = graph.add("Gather", learned, graph.add("Max", graph.add("Sub", ids, base), 0))
-    words = graph.add("Gather", table[:base], graph.add("Min", ids, base - 1))
-    return graph.add("Where", graph.add("Unsqueeze", graph.add("Less", ids, base), [2]), words, ours)
+    is_word, word_ids = graph.add("Less", ids, base), graph.add("Min", ids, base - 1)
+    if longest:
+        word_ids = graph.add("Add", word_ids, _zeros_or_error(graph, ours, is_word, longest))
+    words = graph.add("Gather", table[:base], word_ids)
+    return graph.add("Where", graph.add("Unsqueeze", is_word, [2]), words, ours)
 
 
-def text(graph: Graph, encoder: Encoder, base: int, measured: Measured) -> None:
-    inner: Any = trunk(encoder)
+def _zeros_or_error(graph: Graph, vectors: str, is_word: str, longest: float) -> str:
+    """Add nodes that give a zero for each position, or fail if a learned vector is longer than `longest`.
+
+    ONNX has no operator that raises. So a vector that is too long indexes past the end of a list of one zero, and ONNX
+    Runtime's error quotes the name of that node. ti_loader itself sends such a window to the float32 graph, and the
+    small margin keeps the two from disagreeing about a vector at the limit.
+    """
+    is_long = graph.add("Greater", graph.add("ReduceL2", vectors, axes=[2], keepdims=0), longest * 1.001)
+    index = graph.add("Cast", graph.add("And", is_long, graph.add("Not", is_word)), to=TensorProto.INT64)
+    advice = f"An embedding is too long for int8. Run {PRECISE}/{MODEL_FILE}, beside this graph, for this prompt"
+    return graph.add("Gather", [0], index, outputs=["zeros"], name=advice)
+
+
+def text(graph: Graph, encoder: Encoder, base: int, measured: Measured, longest: float | None = None) -> None:
+    inner = trunk(encoder)
     width, layers = inner.config.hidden_size, inner.encoder.layers
     ids = graph.input("input_ids", ["batch", "sequence"], TensorProto.INT64)
-    tokens = _tokens(graph, ids, token_table(encoder).weight, base)
+    tokens = _tokens(graph, ids, token_table(encoder).weight, base, longest)
     every_position = inner.embeddings.position_embedding(inner.embeddings.position_ids)
     positions = graph.add("Slice", every_position, [0], graph.add("Shape", ids, start=1), [1])
     terms = stack(graph, inner.encoder, (tokens, positions), measured, causal=True)
@@ -37,16 +57,27 @@ def text(graph: Graph, encoder: Encoder, base: int, measured: Measured) -> None:
     end = graph.add("Expand", graph.add("Unsqueeze", graph.add("ArgMax", is_end, axis=1), [2]), [1, 1, width])
     pooled = graph.add("Squeeze", graph.add("GatherElements", last, end, axis=1), [1], outputs=["pooler_output"])
     graph.output(pooled, ["batch", width])
-    if inner is not encoder:
+    if isinstance(encoder, CLIPTextModelWithProjection):
         _project(graph, pooled, encoder.text_projection, "text_embeds")
     for depth in range(len(layers) + 1):
         graph.output(hidden_state(depth), ["batch", "sequence", width])
 
 
-def vision(graph: Graph, model: Any, measured: Measured) -> None:
-    inner = getattr(model, "vision_model", model)
+def _without_projection(model: VisionModel) -> CLIPVisionModel:
+    return model.vision_model if isinstance(model, CLIPVisionModelWithProjection) else model
+
+
+def image_shape(model: VisionModel) -> list[int]:
+    """The channels, the height and the width of the images that the model takes."""
+    embeddings = _without_projection(model).embeddings
+    side = cast(int, embeddings.image_size)  # The config's type allows a pair, which the model cannot take.
+    return [embeddings.patch_embedding.in_channels, side, side]
+
+
+def vision(graph: Graph, model: VisionModel, measured: Measured) -> None:
+    inner = _without_projection(model)
     config, embeddings = inner.config, inner.embeddings
-    pixels = graph.input("pixel_values", ["batch", config.num_channels, config.image_size, config.image_size])
+    pixels = graph.input("pixel_values", ["batch", *image_shape(model)])
     patches = graph.add("Conv", pixels, embeddings.patch_embedding.weight, strides=[config.patch_size] * 2)
     patches = graph.add("Transpose", graph.add("Reshape", patches, [0, 0, -1]), perm=[0, 2, 1])
     positions = embeddings.position_embedding(embeddings.position_ids).clone()
@@ -58,9 +89,9 @@ def vision(graph: Graph, model: Any, measured: Measured) -> None:
     graph.output(last, ["batch", embeddings.num_positions, config.hidden_size])
     pooled = norm(graph, inner.post_layernorm, [graph.add("Gather", last, 0, axis=1)], output="pooler_output")
     graph.output(pooled, ["batch", config.hidden_size])
-    if inner is not model:
+    if isinstance(model, CLIPVisionModelWithProjection):
         _project(graph, pooled, model.visual_projection, "image_embeds")
 
 
-def _project(graph: Graph, pooled: str, module: Any, name: str) -> None:
+def _project(graph: Graph, pooled: str, module: nn.Linear, name: str) -> None:
     graph.output(graph.add("MatMul", pooled, affine(module)[0], outputs=[name]), ["batch", module.out_features])

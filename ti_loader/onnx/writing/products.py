@@ -1,7 +1,6 @@
 """A linear layer as a matrix product in the graph."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -9,13 +8,16 @@ from torch import nn
 from ti_loader.onnx.writing.graph import Graph
 
 
-def affine(*modules: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def affine(*modules: nn.Linear) -> tuple[torch.Tensor, torch.Tensor]:
     """The `[in, out]` matrix and the bias of linear layers that share an input, side by side."""
     matrices, biases = [], []
     for module in modules:
-        bias = module(torch.zeros(module.in_features))
+        bias = module(torch.zeros(1, module.in_features, dtype=torch.float32))[0]
         # Whatever adapter wraps a layer, its answer to each unit vector is a row of the merged matrix.
-        matrices.append(module.weight.T if type(module) is nn.Linear else module(torch.eye(module.in_features)) - bias)
+        if type(module) is nn.Linear:
+            matrices.append(module.weight.T)
+        else:
+            matrices.append(module(torch.eye(module.in_features, dtype=torch.float32)) - bias)
         biases.append(bias)
     return torch.cat(matrices, dim=1) if len(modules) > 1 else matrices[0], torch.cat(biases)
 
@@ -46,7 +48,7 @@ class AfterNorm(Product):
     that row of the matrix is the bias. The weakest row is given up, which adds the least rounding error to the rest.
     """
 
-    def __init__(self, product: Product, norm: Any) -> None:
+    def __init__(self, product: Product, norm: nn.LayerNorm) -> None:
         matrix = product.matrix * norm.weight[:, None]
         self.spare = matrix.norm(dim=1).argmin()
         matrix -= matrix[self.spare].clone()

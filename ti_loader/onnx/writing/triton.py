@@ -35,18 +35,18 @@ def has_own_settings(folder: Path, model: str) -> bool:
     return path.is_file() and bool(_FORMAT_1_SETTINGS.fullmatch(path.read_bytes()))
 
 
-def write_model(folder: Path, name: str, length: int, left_out: int) -> None:
-    """Copy an exported encoder into the repository, with `input_ids` of a fixed length as its only input.
+def write_model(folder: Path, name: str, source: Path, length: int, left_out: int) -> None:
+    """Copy the graph in `source` into the repository, with `input_ids` of a fixed length as its only input.
 
     Triton batches neither optional nor ragged inputs in a form that the graph could take. It returns every output that
     the settings name, so of the hidden states they name only the one that the pipeline reads, `left_out` from the end.
     """
-    model = onnx.load(folder / name / MODEL_FILE, load_external_data=False)
+    model = onnx.load(source / MODEL_FILE, load_external_data=False)
     del model.graph.input[1:]
     graph_file, data_file, settings_file = (folder / path for path in files_of([name]))
     graph_file.parent.mkdir(parents=True)
     onnx.save(model, graph_file)
-    shutil.copyfile(folder / name / DATA_FILE, data_file)
+    shutil.copyfile(source / DATA_FILE, data_file)
     states = list(map(hidden_state, range(sum(node.op_type == "MultiHeadAttention" for node in model.graph.node) + 1)))
     read = states[-1 - left_out] if left_out else None
     outputs = [output for output in model.graph.output if output.name not in states or output.name == read]

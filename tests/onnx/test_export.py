@@ -1,3 +1,5 @@
+"""The graphs that an export writes equal PyTorch, and what cannot be exported is refused."""
+
 import json
 
 import pytest

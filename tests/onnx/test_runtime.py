@@ -1,3 +1,5 @@
+"""Pipelines and `OnnxPromptEncoder` give on ONNX what they give on PyTorch."""
+
 import copy
 from concurrent.futures import ThreadPoolExecutor
 

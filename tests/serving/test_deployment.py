@@ -1,3 +1,5 @@
+"""The files in `deploy`, and a rollout from one server to the next."""
+
 import http.client
 import re
 import threading

@@ -1,3 +1,5 @@
+"""API keys, and how the server keeps tenants apart."""
+
 import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor

@@ -1,3 +1,5 @@
+"""The server's replies, refusals, batches and metrics."""
+
 import json
 import threading
 import time

@@ -1,4 +1,4 @@
-"""How far a graph's results may be from PyTorch's in float32."""
+"""Lists the dtypes of an export with the error that each may have, and measures that error against PyTorch."""
 
 from collections.abc import Mapping
 
@@ -11,6 +11,7 @@ BOUNDS = {"float32": 1e-4, "float16": 1e-2, "int8": 1e-1}
 
 
 def check_dtype(dtype: object) -> str:
+    """Return the name of an export's dtype, given that name or PyTorch's dtype. Any other value is refused."""
     name = str(dtype).removeprefix("torch.")
     if name not in BOUNDS:
         raise BadValueError(f"dtype is {dtype!r}. Pass one of {', '.join(map(repr, BOUNDS))}.")

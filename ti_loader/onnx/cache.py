@@ -1,4 +1,7 @@
-"""The exports that `enable_onnx_text_encoder()` makes for itself. They hold no embedding and no trigger."""
+"""Keeps the exports that `enable_onnx_text_encoder()` makes when it is given no folder.
+
+They are in the user's cache folder, and hold no embedding and no trigger.
+"""
 
 import hashlib
 import os
@@ -40,6 +43,7 @@ def cached_export(slots: Sequence[Slot], dtype: str, hashes: Sequence[str], *, c
 
 
 def _is_whole(folder: Path, unchecked: Sequence[str]) -> bool:
+    """Whether the folder has a manifest, and each file but the `unchecked` ones has the checksum that it lists."""
     try:
         files = Manifest.read(folder).files
         return all(name in unchecked or checksum(folder / name) == listed for name, listed in files.items())

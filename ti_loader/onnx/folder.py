@@ -1,4 +1,4 @@
-"""Reading an export's files, each checked against its manifest."""
+"""Reads the files of an export, and checks each against the checksum in its manifest."""
 
 import hashlib
 import os
@@ -17,14 +17,13 @@ class DamagedFileError(TILoaderError):
 
 
 class ExportFolder:
-    """The export that a folder held when this was made. It gives that export's bytes or an error, never another's.
+    """A reader for the export that a folder held when this object was made.
+
+    If the folder is exported to again, a read raises an error instead of returning a file of the newer export.
 
     Attributes:
         path: The folder, as an absolute path.
-        manifest: What the export says of itself.
-
-    Example:
-        >>> graph = ExportFolder("encoder").read("text_encoder/model.onnx")
+        manifest: The contents of its `manifest.json`.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -32,7 +31,7 @@ class ExportFolder:
         self.manifest = Manifest.read(self.path)
 
     def read(self, name: str) -> bytes:
-        """The bytes of the file at this path in the folder. Raises `TILoaderError` if it is missing or damaged."""
+        """Return the bytes of the file at this path in the folder, or raise if it is missing or damaged."""
         name = PurePosixPath(name).as_posix()
         data = None
         if self.manifest.files:

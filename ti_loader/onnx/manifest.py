@@ -1,4 +1,4 @@
-"""What an export folder says of itself."""
+"""Reads and writes `manifest.json`, which describes an export and lists the checksums of its files."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -11,15 +11,17 @@ FORMAT = 2
 
 
 @dataclass(frozen=True)
-class Model:
-    """One exported graph.
+class ModelRecord:
+    """What a manifest records about one exported model.
 
     Attributes:
-        fused: How many nodes it has of each fused operator.
+        fused: How many nodes the graph has of each fused operator.
         error: Its relative error against PyTorch in float32, as measured at export.
-        weights: The hash of the weights that it was written from, for each dtype they may be held in.
-        base: The first id that `learned_vectors` stands for.
-        longest: In int8, a window with a vector longer than this runs on the float32 graph. None if there is none.
+        weights: The hash of the PyTorch weights that it was written from, for each dtype in which a pipeline may hold
+            them.
+        base: The first token id past the vocabulary. Id `base + i` reads row `i` of the input `learned_vectors`.
+        longest: The greatest length (L2 norm) of a vector that the int8 graph takes. A window with a longer one needs
+            the float32 graph. It is None if the export has no such second graph.
     """
 
     fused: dict[str, int]
@@ -31,29 +33,38 @@ class Model:
 
 @dataclass(frozen=True)
 class Manifest:
-    """An export.
+    """The description of an export, which `export` returns and saves as `manifest.json`.
 
     Attributes:
-        models: The graphs by subfolder.
-        triggers: The embeddings that `input_ids` alone reaches.
-        recipe: `"sd"` or `"sdxl"` if the graphs suffice to make what the pipeline takes.
+        dtype: `"float32"`, `"float16"` or `"int8"`.
+        models: Each exported model, by the name of its subfolder, such as `"text_encoder"`.
+        triggers: The embeddings that were loaded at export. The graphs hold their vectors, so `input_ids` alone reaches
+            them.
+        recipe: `"sd"` or `"sdxl"` if the graphs alone can make all the conditioning that the pipeline takes. Otherwise
+            None.
         zero_negative: Whether the pipeline encodes a missing negative prompt as zeros.
-        files: The SHA-256 of each file, by its path in the folder. Format 1 lists none.
+        files: The SHA-256 of each file, by its path in the folder. A manifest of format 1 lists none.
+
+    Example:
+        >>> manifest = export(pipe, "encoder")
+        >>> manifest.dtype, list(manifest.models)
+        ('float32', ['text_encoder'])
     """
 
     dtype: str
-    models: dict[str, Model]
+    models: dict[str, ModelRecord]
     triggers: list[str] = field(default_factory=list)
     recipe: str | None = None
     zero_negative: bool = False
     files: dict[str, str] = field(default_factory=dict, repr=False)
 
     def write(self, folder: Path) -> None:
+        """Save this manifest as `manifest.json` in the folder."""
         (folder / MANIFEST_FILE).write_text(json.dumps({"format": FORMAT} | asdict(self), indent=2))
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
-        """The manifest of the folder's export. One that is still being moved into place counts as there."""
+        """Read the manifest of the folder's export. A finished export that is still moving into place counts."""
         try:
             return cls.from_file(folder / INCOMING / MANIFEST_FILE)
         except NotFoundError:
@@ -61,10 +72,13 @@ class Manifest:
 
     @classmethod
     def from_file(cls, path: Path) -> "Manifest":
+        """Read and validate one manifest file. Raises `NotFoundError` if there is none."""
         try:
             fields = json.loads(path.read_bytes())
             check_format(f"The export in {path.parent}", version := fields.pop("format"), FORMAT)
-            manifest = cls(**fields | {"models": {name: Model(**item) for name, item in fields["models"].items()}})
+            manifest = cls(
+                **fields | {"models": {name: ModelRecord(**item) for name, item in fields["models"].items()}}
+            )
             if not manifest.models or (version > 1 and not manifest.files):
                 raise ValueError("it lists no files")
             # The next export removes what this one lists, so no name may lead out of the folder.
@@ -81,5 +95,5 @@ class Manifest:
 
 
 def tokenizer_of(model: str) -> str:
-    """The subfolder that holds the tokenizer of the model in another."""
+    """Return the name of the tokenizer's subfolder, given that of its text encoder."""
     return model.replace("text_encoder", "tokenizer")

@@ -11,8 +11,8 @@ from ti_loader.onnx import weights
 from ti_loader.onnx.accuracy import check_dtype
 from ti_loader.onnx.cache import cached_export
 from ti_loader.onnx.folder import DamagedFileError, ExportFolder
-from ti_loader.onnx.running.runtime import Runtime
-from ti_loader.onnx.running.text_encoder import output_names
+from ti_loader.onnx.running.exported_encoder import output_names
+from ti_loader.onnx.running.window_runner import WindowRunner
 from ti_loader.onnx.stand_in import OnnxStandIn
 from ti_loader.onnx.tensors import usable_device
 from ti_loader.pipeline.models import execution_device
@@ -64,8 +64,10 @@ def _switch(
     stand_ins, where = [], usable_device(device, manifest.dtype)
     for slot in slots:
         role = slot.role
-        stand_in = OnnxStandIn(slot.encoder, Runtime(opened, role.name, where, cache_size), manifest.models[role.name])
-        stand_in.runtime.session(output_names(role, stand_in.layers, role.layers_left_out(None)) or [stand_in.pooled])
+        stand_in = OnnxStandIn(
+            slot.encoder, WindowRunner(opened, role.name, where, cache_size), manifest.models[role.name]
+        )
+        stand_in.runner.session(output_names(role, stand_in.layers, role.layers_left_out(None)) or [stand_in.pooled])
         stand_ins.append(stand_in)
     for stand_in in stand_ins:
         stand_in.stand_in_for(stand_in.encoder)

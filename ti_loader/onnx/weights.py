@@ -1,9 +1,9 @@
-"""A model's weights: their hash, and a quick look for changes."""
+"""Hashes a text encoder's weights, and checks cheaply on each call whether they may have changed since."""
 
 import hashlib
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -13,11 +13,12 @@ from ti_loader.errors import BadValueError
 from ti_loader.pipeline import changes, patches
 from ti_loader.pipeline.models import Encoder, token_table, trunk
 
-HELD_AS = (torch.float32, torch.float16, torch.bfloat16)
-_SAMPLE = 16
+HELD_AS = (torch.float32, torch.float16, torch.bfloat16)  # An export has a hash for each of these dtypes.
+_SAMPLE = 16  # How many values of each weight are compared on every call.
 
 
 def require_weights(model: nn.Module) -> None:
+    """Refuse a model whose weights cannot be read because they are offloaded."""
     if patches.is_group_offloaded(model) or any(weight.is_meta for weight in model.parameters()):
         raise BadValueError(
             f"The weights of this {type(model).__name__} are offloaded, so they cannot be exported or compared with "
@@ -31,8 +32,8 @@ def hash_dtype(encoder: Encoder) -> torch.dtype:
     return dtype if dtype in HELD_AS else torch.float32
 
 
-def _settings(encoder: Encoder, adapted: list[Any]) -> list[Any]:
-    """All that decides the result beside the weights."""
+def _settings(encoder: Encoder, adapted: list[nn.Module]) -> list[object]:
+    """The settings that decide the encoder's result beside its weights: its end token and the state of its adapters."""
     return [trunk(encoder).eos_token_id, changes.adapter_settings(adapted)]
 
 
@@ -60,8 +61,16 @@ def digest(encoder: Encoder, base: int, dtype: torch.dtype) -> str:
     ).hexdigest()
 
 
-class Watch:
-    """Notices new modules, adapters and tensors, and values that changed in place, as merging a LoRA does."""
+class WeightWatcher:
+    """Notices that an encoder may have changed, without reading all of its weights.
+
+    It sees every module, adapter or tensor that is replaced, and every write in place that PyTorch counts. PyTorch does
+    not count a write through `.data`. For those it compares a sample of each weight, and the whole of each vocabulary
+    row that a call reads.
+
+    Attributes:
+        had_module_replaced: Whether any module of the encoder has been given a child since the watcher was made.
+    """
 
     def __init__(self, encoder: Encoder, base: int) -> None:
         self._encoder, self._adapted = encoder, changes.adapted_layers(encoder)
@@ -78,11 +87,11 @@ class Watch:
         ]
         self._table = token_table(encoder).weight.detach()[:base]
         self._row_sums = _row_sums(self._table)
-        self._state, self._sample = self._look(), torch.cat(self._views)
+        self._state, self._sample = self._snapshot(), torch.cat(self._views)
         self.had_module_replaced = False
         _WATCHERS.update(dict.fromkeys(map(id, self._modules), self))
 
-    def _look(self) -> tuple[list[Any], ...]:
+    def _snapshot(self) -> tuple[Sequence[object], ...]:
         return (
             [id(item) for held in self._holders for item in held.values()],
             [weight.data_ptr() for weight in self._weights],
@@ -94,7 +103,7 @@ class Watch:
         """Whether anything has changed that a call with these ids would read."""
         if (
             self.had_module_replaced
-            or self._look() != self._state
+            or self._snapshot() != self._state
             or not torch.equal(torch.cat(self._views), self._sample)
         ):
             return True
@@ -111,7 +120,7 @@ class Watch:
         return name
 
 
-_WATCHERS: WeakValueDictionary[int, Watch] = WeakValueDictionary()  # By the id of each module that they watch.
+_WATCHERS: WeakValueDictionary[int, WeightWatcher] = WeakValueDictionary()  # By the id of each module that they watch.
 
 
 @nn.modules.module.register_module_module_registration_hook
@@ -122,7 +131,10 @@ def _note_new_child(parent: nn.Module, _name: str, _child: nn.Module | None) -> 
 
 
 def _row_sums(rows: torch.Tensor) -> torch.Tensor:
-    """A checksum of each row: its bits as integers, each times a large number. That is exact in any order."""
+    """A checksum of each row: the sum of its values' bits, read as integers, each times a large random number.
+
+    Integer sums are exact in any order, so the checksum is the same whichever rows are summed together.
+    """
     bits = rows.view(torch.int16 if rows.element_size() == 2 else torch.int32)
     factors = _factors(bits.shape[1]).to(rows.device)
     return torch.cat([(some * factors).sum(1) for some in bits.split(128)])
@@ -134,4 +146,5 @@ def _factors(count: int) -> torch.Tensor:
 
 
 def _middle(weight: torch.Tensor) -> int:
+    """The offset at which a sample from the middle of the weight starts."""
     return max(0, weight.numel() - _SAMPLE) // 2

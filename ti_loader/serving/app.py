@@ -1,29 +1,53 @@
-"""The routes, as an ASGI application. There are only three, and a framework would cost as much as the work."""
+"""Answers the server's routes, as an ASGI application.
+
+There are only three, and a web framework would take as long as the work itself.
+"""
 
 import json
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 from ti_loader.errors import TILoaderError
 from ti_loader.onnx.folder import ExportFolder
 from ti_loader.onnx.running.conditioner import Conditioner
 from ti_loader.serving import metrics, protocol
-from ti_loader.serving.encoding import Caller, Encoding
-from ti_loader.serving.keys import Keys
+from ti_loader.serving.encode_handler import Caller, EncodeHandler
+from ti_loader.serving.keys import ApiKeys
 from ti_loader.serving.protocol import Refusal
 from ti_loader.serving.settings import Settings
 
-Receive = Callable[[], Awaitable[Mapping[str, Any]]]
-Send = Callable[[Mapping[str, Any]], Awaitable[None]]
 _BATCH = b"x-batch-size"
 _METHODS = {protocol.PATH: ("POST",), "/health": ("GET", "HEAD"), "/metrics": ("GET", "HEAD")}
 _HEADERS_BY_STATUS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
 _log = logging.getLogger(__name__)
 
 
+class Scope(TypedDict):
+    """The fields of an ASGI scope that the routes read. `HttpConnection` puts `is_gone` into the state."""
+
+    method: str
+    path: str
+    headers: list[tuple[bytes, bytes]]
+    state: dict[str, Callable[[], bool]]
+
+
+class Message(TypedDict):
+    """An ASGI message from the caller. Only the type `http.request` has the other two fields."""
+
+    type: str
+    body: bytes
+    more_body: bool
+
+
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Mapping[str, object]], Awaitable[None]]
+
+
 class Reply(NamedTuple):
+    """An HTTP response."""
+
     status: int
     content_type: bytes
     body: bytes
@@ -31,17 +55,18 @@ class Reply(NamedTuple):
 
 
 class App:
-    """One worker's answers.
+    """The ASGI application of one worker. It checks the API key, picks the route, and turns errors into replies.
 
     Attributes:
-        is_stopping: Whether the worker takes no new connections any more. Each reply then closes its own.
+        handler: Answers `/encode`.
+        is_stopping: Whether the worker takes no new connections any more. Each reply then closes its connection.
     """
 
-    def __init__(self, settings: Settings, keys: Keys, export: ExportFolder, conditioner: Conditioner) -> None:
+    def __init__(self, settings: Settings, keys: ApiKeys, export: ExportFolder, conditioner: Conditioner) -> None:
         self._keys, self.metrics, self.is_stopping = keys, metrics.Metrics(settings.registry), False
-        self.encoding = Encoding(settings, export, conditioner, self.metrics)
+        self.handler = EncodeHandler(settings, export, conditioner, self.metrics)
 
-    async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, headers, start = scope["path"], dict(scope["headers"]), time.perf_counter()
         try:
             namespace = None if path == "/health" else self._keys.namespace_for(headers)
@@ -52,7 +77,7 @@ class App:
             if path != protocol.PATH:
                 await self._send(send, self._health() if path == "/health" else self._report())
             elif (body := await _body_of(headers, receive)) is not None:
-                async with self.encoding.reply(body, Caller(namespace, scope["state"]["is_gone"])) as (data, batch):
+                async with self.handler.reply(body, Caller(namespace, scope["state"]["is_gone"])) as (data, batch):
                     self._count(200, start)
                     await self._send(send, Reply(200, b"application/octet-stream", data, [(_BATCH, b"%d" % batch)]))
         except Exception as error:  # noqa: BLE001
@@ -62,7 +87,7 @@ class App:
             await self._send(send, reply)
 
     def _health(self) -> Reply:
-        if self.encoding.batcher.failure or self.is_stopping:
+        if self.handler.batcher.failure or self.is_stopping:
             raise Refusal(503, "The server is stopping.")
         return Reply(200, b"text/plain; charset=utf-8", b"ok")
 
@@ -84,7 +109,7 @@ class App:
 
 
 async def _body_of(headers: Mapping[bytes, bytes], receive: Receive) -> bytes | None:
-    """None if the caller has gone."""
+    """Read a request's body, or return None if the caller has hung up. A body past the limit raises a 413."""
     body = bytearray()
     promised = int(headers.get(b"content-length", 0))
     while max(promised, len(body)) <= protocol.MAX_BODY:
@@ -98,6 +123,7 @@ async def _body_of(headers: Mapping[bytes, bytes], receive: Receive) -> bytes | 
 
 
 def _refusal(error: Exception) -> Reply:
+    """Turn an exception into a JSON reply. An unexpected one is logged, and its text is kept from the caller."""
     if isinstance(error, TILoaderError):
         error = Refusal(protocol.status_of(error), str(error))
     elif not isinstance(error, Refusal):

@@ -1,4 +1,7 @@
-"""Encoding jobs in batches. A batch is whatever is waiting when the last one ends, so nothing waits for company."""
+"""Runs the calls of many requests through the encoders together.
+
+A batch is whatever is waiting when the last one ends, so no request is held back to fill a batch.
+"""
 
 import asyncio
 import logging
@@ -9,8 +12,8 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from ti_loader.onnx.running.conditioner import Conditioner, Job, Outputs
-from ti_loader.serving.limits import Line
+from ti_loader.onnx.running.conditioner import CallOutputs, Conditioner, PreparedCall
+from ti_loader.serving.limits import FairQueue
 from ti_loader.serving.metrics import Metrics
 from ti_loader.serving.protocol import MAX_WINDOWS, QUEUE_SECONDS, Refusal, gone
 from ti_loader.threads import background
@@ -19,56 +22,62 @@ STUCK_SECONDS = 300  # Several times what the largest batch takes on two cores.
 _log = logging.getLogger(__name__)
 
 
-class Done(NamedTuple):
-    """A job's outputs, and how many jobs its batch had."""
+class BatchedOutputs(NamedTuple):
+    """The outputs of one call, and how many calls its batch had."""
 
-    outputs: Outputs
+    outputs: CallOutputs
     batch_size: int
 
 
-class _Waiting(NamedTuple):
-    job: Job
+class _QueuedCall(NamedTuple):
+    """A call that waits for the encoders: since when, whether its caller has hung up, and its future result."""
+
+    prepared: PreparedCall
     since: float
     is_gone: Callable[[], bool]
-    done: asyncio.Future[Done]
+    done: asyncio.Future[BatchedOutputs]
 
 
-_Outcome = tuple[_Waiting, Done | Refusal]
+_Outcome = tuple[_QueuedCall, BatchedOutputs | Refusal]
 
 
 class Batcher:
-    """Its thread takes the next batch itself, so the encoders do not idle while the event loop is busy.
+    """Queues calls, and encodes them in batches on a thread.
+
+    That thread takes the next batch itself, so the encoders do not idle while the event loop is busy.
 
     Attributes:
-        failure: Why the encoders can no longer be used, once that is so.
+        failure: Why the encoders can no longer be used, or None while they work.
     """
 
     def __init__(self, conditioner: Conditioner, max_batch: int, metrics: Metrics) -> None:
         self._conditioner, self._max_batch, self._metrics = conditioner, max_batch, metrics
-        self._lock = threading.Lock()  # For the next three.
-        self._line: Line[_Waiting] = Line()
-        self._running: list[_Waiting] = []
+        self._lock = threading.Lock()  # It guards the next three attributes.
+        self._queue: FairQueue[_QueuedCall] = FairQueue()
+        self._running: list[_QueuedCall] = []
         self._is_working = False
         self._started = 0.0
         self.failure: str | None = None
 
-    def encode(self, job: Job, tenant: str | None, is_gone: Callable[[], bool]) -> asyncio.Future[Done]:
-        """The future result, which may be a `Refusal`. A job is dropped once its caller is gone."""
+    def encode(
+        self, prepared: PreparedCall, tenant: str | None, is_gone: Callable[[], bool]
+    ) -> asyncio.Future[BatchedOutputs]:
+        """Queue a call and return its future, which may raise a `Refusal`. It is dropped if `is_gone()`."""
         if self.failure:
             raise _failed()
         loop = asyncio.get_running_loop()
-        waiting = _Waiting(job, time.monotonic(), is_gone, loop.create_future())
+        waiting = _QueuedCall(prepared, time.monotonic(), is_gone, loop.create_future())
         with self._lock:
-            self._line.add(tenant, waiting)
+            self._queue.add(tenant, waiting)
             was_working, self._is_working = self._is_working, True
         if not was_working:
             background.start(partial(self._work, loop))
         return waiting.done
 
     def watch(self) -> None:
-        """Refuse what cannot be encoded any more, and notice a batch that does not end. Call it every so often."""
+        """Refuse the calls that can no longer be encoded, and notice a batch that hangs. The worker polls this."""
         with self._lock:
-            now, running, queued = time.monotonic(), self._running, list(self._line)
+            now, running, queued = time.monotonic(), self._running, list(self._queue)
         if running and now > self._started + STUCK_SECONDS:
             self.failure = f"A batch has not ended after {STUCK_SECONDS} seconds."
         if self.failure:
@@ -82,24 +91,25 @@ class Batcher:
             while batch := self._next_batch():
                 loop.call_soon_threadsafe(_settle, self._outcomes(batch))
 
-    def _next_batch(self) -> list[_Waiting]:
-        batch: list[_Waiting] = []
+    def _next_batch(self) -> list[_QueuedCall]:
+        batch: list[_QueuedCall] = []
         windows = 0
         with self._lock:
-            while self._line and len(batch) < self._max_batch and windows < MAX_WINDOWS:
-                if (waiting := self._line.pop()).is_gone():
+            while self._queue and len(batch) < self._max_batch and windows < MAX_WINDOWS:
+                if (waiting := self._queue.pop()).is_gone():
                     waiting.done.get_loop().call_soon_threadsafe(_settle, [(waiting, gone())])
                 elif not waiting.done.done():
                     batch.append(waiting)
-                    windows += waiting.job.size
+                    windows += waiting.prepared.size
             self._started, self._running, self._is_working = time.monotonic(), batch, bool(batch)
         return batch
 
-    def _outcomes(self, batch: Sequence[_Waiting]) -> list[_Outcome]:
+    def _outcomes(self, batch: Sequence[_QueuedCall]) -> list[_Outcome]:
+        """Encode a batch. If that fails while the encoders still work, encode each of its calls alone."""
         if not self.failure:
             try:
-                outputs = self._encode([waiting.job for waiting in batch])
-                return [(waiting, Done(own, len(batch))) for waiting, own in zip(batch, outputs, strict=True)]
+                outputs = self._encode([waiting.prepared for waiting in batch])
+                return [(waiting, BatchedOutputs(own, len(batch))) for waiting, own in zip(batch, outputs, strict=True)]
             except Exception:  # noqa: BLE001
                 _log.exception("A batch could not be encoded.")
                 self._check_encoders()
@@ -107,14 +117,14 @@ class Batcher:
             return [(waiting, _failed()) for waiting in batch]
         if len(batch) == 1:
             return [(batch[0], Refusal(500, "This request could not be encoded. The server's log has the cause."))]
-        # The encoders work, so one job is to blame, and it fails alone.
+        # The encoders work, so one call is to blame, and it fails alone.
         return [outcome for waiting in batch for outcome in self._outcomes([waiting])]
 
-    def _encode(self, jobs: Sequence[Job]) -> list[Outputs]:
+    def _encode(self, calls: Sequence[PreparedCall]) -> list[CallOutputs]:
         start = time.perf_counter()
-        outputs, computed = self._conditioner.run(jobs)
+        outputs, computed = self._conditioner.run(calls)
         self._metrics.encoder_seconds.observe(time.perf_counter() - start)
-        self._metrics.looked_up(sum(job.size for job in jobs) - computed, computed, "results")
+        self._metrics.looked_up(sum(prepared.size for prepared in calls) - computed, computed, "results")
         return outputs
 
     def _check_encoders(self) -> None:
@@ -129,7 +139,7 @@ def _failed() -> Refusal:
 
 
 def _settle(outcomes: Sequence[_Outcome]) -> None:
-    """Only the event loop may call this. A job keeps its first outcome."""
+    """Complete the futures of these calls, unless they are complete already. Only the event loop may call this."""
     for waiting, outcome in outcomes:
         if waiting.done.done():
             continue

@@ -1,4 +1,4 @@
-"""Asking a server for a prompt's tensors."""
+"""Asks a running `ti-loader serve` to encode prompts."""
 
 import json
 import os
@@ -15,19 +15,31 @@ if TYPE_CHECKING:
     import torch
 
 
-class Encoded(dict[str, "torch.Tensor"]):
-    """Keyword arguments for `pipe(**...)`. `versions` gives the version that each reference stood for."""
+class EncodedPrompts(dict[str, "torch.Tensor"]):
+    """The server's answer: a dict of keyword arguments for `pipe(**...)`.
+
+    Attributes:
+        versions: The version that each registry reference in the prompts stood for.
+
+    Example:
+        >>> encoded = Client("http://127.0.0.1:8000")("a <cat-toy@prod> on a beach")
+        >>> sorted(encoded), encoded.versions
+        (['negative_prompt_embeds', 'prompt_embeds'], {'cat-toy@prod': 2})
+    """
 
     versions: dict[str, int]
 
 
 class Client:
-    """A client of `ti-loader serve`. Threads can share one.
+    """A client of `ti-loader serve`. Call it to encode prompts. Threads can share one.
 
     Args:
         url: The server's address.
-        api_key: By default, the value of `TI_LOADER_API_KEY`.
+        api_key: The key to send. By default, the value of `TI_LOADER_API_KEY`.
         timeout: Seconds to wait for a reply.
+
+    Raises:
+        BadValueError: The key holds a control character.
 
     Example:
         >>> encode = Client("http://127.0.0.1:8000")
@@ -51,7 +63,7 @@ class Client:
         *,
         clip_skip: int | None = None,
         syntax: str | None = None,
-    ) -> Encoded:
+    ) -> EncodedPrompts:
         """Ask the server to encode prompts.
 
         Args:
@@ -87,6 +99,6 @@ class Client:
                 message = reply.json()["detail"]
             raise protocol.error_of(reply.status, message)
         file = TensorFile(lambda start, end: reply.data[start:end], len(reply.data))
-        encoded = Encoded(file)
+        encoded = EncodedPrompts(file)
         encoded.versions = json.loads(file.metadata[protocol.VERSIONS_KEY])
         return encoded

@@ -1,4 +1,4 @@
-"""Uvicorn's HTTP connection with the deadlines that it lacks: for sending a request, and for reading a reply."""
+"""Adds to uvicorn's HTTP connection the deadlines that it lacks: for sending a request, and for reading a reply."""
 
 import asyncio
 import math
@@ -9,17 +9,20 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from ti_loader.serving.protocol import MAX_BODY
 
-UPLOAD_SECONDS = 10
-STALL_SECONDS = 10  # For which a caller may read nothing of its reply.
+UPLOAD_SECONDS = 10  # How long a caller may take to send a request.
+STALL_SECONDS = 10  # How long a caller may go without reading any of its reply.
 SHORT_STALL_SECONDS = 2  # The same, while others wait for the memory that the reply takes.
-DOWNLOAD_SECONDS = 60
-MAX_HEAD = 4 * MAX_BODY  # What may arrive before the headers end. One read may bring the body along.
+DOWNLOAD_SECONDS = 60  # How long a caller may take to read a whole reply.
+MAX_HEAD = 4 * MAX_BODY  # The bytes that may arrive before the headers end. One read may bring the body along.
 # Java's client and `curl --http2` send this header, and the parser would drop the body that follows it.
 _OFFER_OF_HTTP_2 = re.compile(rb"(?i)\r\nupgrade: *h2c(?=\r\n)")
 
 
-class Connection(HttpToolsProtocol):
-    """The worker calls `watch` on each of them several times a second, which is cheaper than a timer a request."""
+class HttpConnection(HttpToolsProtocol):
+    """One caller's connection, which is closed if the caller is too slow.
+
+    The worker calls `watch` on each connection several times a second, which is cheaper than a timer for each request.
+    """
 
     _upload_ends = math.inf
     _is_in_body, _head_bytes = False, 0

@@ -1,4 +1,4 @@
-"""The embeddings that requests name, with all the waiting on the registry that they take.
+"""Fetches from the registry the embeddings that requests name. All waiting for the registry happens here.
 
 A request holds its vectors before it joins a batch, so no batch ever waits for S3.
 """
@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 
 from ti_loader.errors import NotFoundError, TILoaderError
-from ti_loader.onnx.running.text_encoder import TextEncoder
+from ti_loader.onnx.running.exported_encoder import ExportedEncoder
 from ti_loader.registry.references import Loaded, References
 from ti_loader.serving import protocol
-from ti_loader.serving.limits import Places
+from ti_loader.serving.limits import QueueLimit
 from ti_loader.serving.metrics import Metrics
 from ti_loader.serving.protocol import Refusal
 from ti_loader.serving.settings import Settings
@@ -23,7 +23,7 @@ from ti_loader.threads.recent import Recent
 
 MAX_LOADED = 1024  # Versions in memory, of all namespaces together.
 MAX_NAMESPACES = 4096
-AT_ONCE = 4  # The references of one request that are fetched at the same time.
+AT_ONCE = 4  # How many references of one request are fetched at the same time.
 # The registry's own messages name its location and other names, so they go to the log alone.
 _MESSAGES = {
     404: "is not in the registry. Check its name, and its version or alias.",
@@ -32,25 +32,27 @@ _MESSAGES = {
 }
 
 
-class Fetching:
-    """Requests wait for the registry apart from the encoder's queue, so a store that hangs cannot fill that.
+class EmbeddingFetcher:
+    """Keeps registry versions in memory for all namespaces, and fetches those that are missing.
 
-    Those that have an old answer to fall back on wait for a second at most, and have places of their own too.
+    Requests that wait for the registry have their own queue limit, so a store that hangs cannot fill the encoder's
+    queue. Those that have an old answer to fall back on wait for a second at most, and have a separate limit again.
     """
 
-    def __init__(self, settings: Settings, encoders: Sequence[TextEncoder], metrics: Metrics) -> None:
+    def __init__(self, settings: Settings, encoders: Sequence[ExportedEncoder], metrics: Metrics) -> None:
         self._root = References(settings.registry, partial(array_entries, encoders), MAX_LOADED)
         self._namespaces: Recent[References] = Recent(MAX_NAMESPACES)
         self._metrics = metrics
-        self._for_cached, self._for_new = Places(settings, metrics), Places(settings, metrics)
+        self._for_cached, self._for_new = QueueLimit(settings, metrics), QueueLimit(settings, metrics)
 
     def references(self, namespace: str | None) -> References:
+        """The registry's references as this namespace sees them. None is the root."""
         if namespace is None:
             return self._root
         return self._namespaces.fetched(namespace, lambda _: self._root.namespace(namespace))
 
     async def fetch(self, namespace: str | None, names: Sequence[str]) -> dict[str, Loaded]:
-        """These references, under one deadline. The first that cannot be had raises a `Refusal` and ends the rest."""
+        """Load these references under one deadline. The first that fails raises a `Refusal` and ends the rest."""
         references, left = self.references(namespace), list(reversed(names))
         until, loaded = references.deadline(), {}
 
@@ -60,8 +62,8 @@ class Fetching:
                 loaded[name] = await in_thread(partial(_load, references, name, until))
 
         is_cached = all(references.at_hand(name, any_age=True) for name in names)
-        places = self._for_cached if is_cached else self._for_new
-        with places.one_for(namespace), self._metrics.registry_seconds.time():
+        limit = self._for_cached if is_cached else self._for_new
+        with limit.place_for(namespace), self._metrics.registry_seconds.time():
             try:
                 await asyncio.gather(*(fetch_in_turn() for _ in names[:AT_ONCE]))
             finally:
@@ -82,4 +84,5 @@ def _load(references: References, name: str, until: float) -> Loaded:
 
 @lru_cache(maxsize=256)
 def _log_once(message: str, *, minute: float) -> None:
+    """Log a message. The cache keeps the same message from being logged twice in one minute."""
     logging.getLogger(__name__).warning("%s", message)

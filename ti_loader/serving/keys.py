@@ -1,4 +1,4 @@
-"""API keys: who may call, and which namespace each caller reaches."""
+"""Checks API keys, which decide who may call and which namespace of the registry each caller reaches."""
 
 import hashlib
 import json
@@ -15,14 +15,14 @@ _EXAMPLE = '{"<SHA-256 of a key, in hex>": "acme"}'
 _log = logging.getLogger(__name__)
 
 
-class Keys:
-    """The keys of a file, which is read again when it changes, and the operator's own.
+class ApiKeys:
+    """The keys that the server accepts: those in a file, which is read again when it changes, and the operator's.
 
     Keys are looked up by their digests, so the time of a lookup tells nothing about a key.
 
     Args:
-        file: JSON from each key's SHA-256 to its namespace, or to null for the root alone.
-        operator: A key for the registry that the server was given. With neither, every caller may use that.
+        file: A JSON file that maps each key's SHA-256 to its namespace, or to null for the root alone.
+        operator: One key that reaches the registry as the server was given it.
     """
 
     def __init__(self, file: Path | None, operator: str | None) -> None:
@@ -33,6 +33,7 @@ class Keys:
 
     @property
     def is_open(self) -> bool:
+        """Whether there is neither a file nor an operator's key, so that every caller is let in."""
         return not (self._file or self._operator)
 
     def namespace_for(self, headers: dict[bytes, bytes]) -> str | None:
@@ -62,7 +63,7 @@ class Keys:
 
 
 def read_keys(file: Path) -> dict[str, str | None]:
-    """The namespace for each digest. No message quotes an entry, which could be a key that was not hashed."""
+    """Read the namespace for each digest. No error quotes an entry, which could be a key that was not hashed."""
     try:
         pairs = json.loads(file.read_bytes(), object_pairs_hook=tuple)  # As pairs, to see a digest that is there twice.
     except OSError as error:
@@ -92,7 +93,7 @@ def _digest(key: bytes) -> str:
 
 
 def _state_of(file: Path) -> tuple[int, ...] | None:
-    """What differs after any write or replacement, as when Kubernetes swaps the link to a secret."""
+    """Return a value that changes when the file is written or replaced, as when Kubernetes swaps a secret's link."""
     try:
         status = file.stat()
     except OSError:

@@ -1,4 +1,4 @@
-"""How much one worker takes on, and how its tenants share that."""
+"""Limits how much work one worker takes on, and shares it fairly among tenants."""
 
 import asyncio
 from collections import Counter, deque
@@ -13,10 +13,11 @@ from ti_loader.serving.settings import Settings
 T = TypeVar("T")
 
 
-class Places:
-    """`--max-queue` places to wait in. With `--keys`, a tenant gets another only while it holds fewer than are free.
+class QueueLimit:
+    """Counts waiting requests, and refuses those past `--max-queue`.
 
-    So one tenant can take half of them, two a third each, and some are always left for the next.
+    Each waiting request holds a *place*. With `--keys`, a tenant gets another only while it holds fewer than are free.
+    So one tenant can take half of the places, two can take a third each, and some are always left for the next.
     """
 
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
@@ -25,7 +26,8 @@ class Places:
         self._held: Counter[str | None] = Counter()
 
     @contextmanager
-    def one_for(self, tenant: str | None) -> Iterator[None]:
+    def place_for(self, tenant: str | None) -> Iterator[None]:
+        """Hold a place until the block ends, or raise a 503 if the tenant may not have one."""
         free = self._count - self._taken
         if not free:
             raise Refusal(503, f"{self._taken} requests are waiting already. Try again shortly.")
@@ -45,7 +47,7 @@ class Places:
         self._gauge.inc(step)
 
 
-class Line(Generic[T]):
+class FairQueue(Generic[T]):
     """A queue in which tenants take turns, so that one with many items delays another by one item at most."""
 
     def __init__(self) -> None:
@@ -69,15 +71,19 @@ class Line(Generic[T]):
 
 
 class Budget:
-    """An amount that requests borrow from. Any size may be taken while some is left, so the largest gets a turn."""
+    """An amount, such as bytes of memory, that requests borrow from and wait for.
+
+    While any is left, a request may take any size. So even one that is larger than the whole budget gets a turn.
+    """
 
     def __init__(self, total: int) -> None:
         self._left = total
-        self._line: Line[tuple[asyncio.Future[None], int]] = Line()
+        self._queue: FairQueue[tuple[asyncio.Future[None], int]] = FairQueue()
 
     @property
     def is_short(self) -> bool:
-        return bool(self._line)
+        """Whether any request is waiting."""
+        return bool(self._queue)
 
     async def take(self, tenant: str | None, size: int) -> None:
         """Wait for this much, or raise a 504. Call `give_back` afterwards."""
@@ -85,15 +91,16 @@ class Budget:
             self._left -= size
             return
         turn = asyncio.get_running_loop().create_future()
-        self._line.add(tenant, (turn, size))
+        self._queue.add(tenant, (turn, size))
         await asyncio.wait([turn], timeout=QUEUE_SECONDS)
         if turn.cancel():
             raise Refusal(504, f"The server had no room for the request within {QUEUE_SECONDS} seconds. Try again.")
 
     def give_back(self, size: int) -> None:
+        """Return what was taken, and wake the requests that can now go on."""
         self._left += size
-        while self._left > 0 and self._line:
-            turn, wanted = self._line.pop()
+        while self._left > 0 and self._queue:
+            turn, wanted = self._queue.pop()
             if not turn.cancelled():
                 self._left -= wanted
                 turn.set_result(None)

@@ -1,4 +1,4 @@
-"""What `/metrics` reports. With several workers, any one of them reports for all."""
+"""Collects the Prometheus metrics that `/metrics` reports. With several workers, any one of them reports for all."""
 
 import os
 from functools import cache
@@ -15,7 +15,7 @@ _SECONDS = (0.0005, 0.001, 0.0025, *prometheus.Histogram.DEFAULT_BUCKETS)
 
 
 class Metrics:
-    """No label names a tenant, because every key may read them."""
+    """The counters and timers of one worker. No label names a tenant, because every key may read them."""
 
     def __init__(self, registry: Registry) -> None:
         self._reader, self._stale_seen = reader_of(registry)[0], 0
@@ -45,13 +45,14 @@ class Metrics:
             MultiProcessCollector(self._collected)  # type: ignore[no-untyped-call]
 
     def looked_up(self, hits: int, misses: int, cache: str = "embeddings") -> None:
+        """Count hits and misses in the named cache."""
         if hits:
             self._hits(cache).inc(hits)
         if misses:
             self._misses(cache).inc(misses)
 
     def count_stale(self) -> None:
-        """Take over what the registry has counted since the last call."""
+        """Add to the counter of stale answers those that the registry has given since the last call."""
         total = self._reader.stale_answers
         self._stale.inc(total - self._stale_seen)
         self._stale_seen = total

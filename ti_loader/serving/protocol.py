@@ -1,4 +1,4 @@
-"""What the client and the server agree on."""
+"""Defines what the client and the server share: the route, the limits, and the HTTP status of each error."""
 
 from ti_loader.errors import AccessError, BadValueError, NotFoundError, TILoaderError, UnavailableError
 from ti_loader.storage.base import MissingOrForbiddenError
@@ -31,16 +31,21 @@ class Refusal(Exception):
 
 
 def gone() -> Refusal:
-    """What the metrics count for a request that was dropped because its caller had hung up."""
+    """Return the refusal for a request whose caller has hung up. Nobody reads it, but the metrics count it."""
     return Refusal(499, "The connection has closed.")
 
 
 def status_of(error: TILoaderError) -> int:
-    """A store that refuses the server is no fault of the caller's key. S3 may answer so for a missing name."""
+    """Return the HTTP status for an error.
+
+    If the store denies the server access, that is no fault of the caller's key, so it is never a 401. S3 may also
+    answer so for a missing name, which gives a 404.
+    """
     if isinstance(error, AccessError):
         return 404 if isinstance(error, MissingOrForbiddenError) else 502
     return next((status for status, kind in _ERRORS.items() if isinstance(error, kind)), 502)
 
 
 def error_of(status: int, message: str) -> TILoaderError:
+    """Return the error that the client raises for a status."""
     return _ERRORS.get(status, TILoaderError)(f"The server answered {status}: {message}")

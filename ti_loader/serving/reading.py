@@ -1,4 +1,4 @@
-"""From a request's body to a job for the encoders. Nothing here waits."""
+"""Parses a request's body, finds its triggers and prepares it for the encoders. Nothing here waits."""
 
 import json
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ti_loader.errors import BadValueError
 from ti_loader.onnx.folder import ExportFolder
-from ti_loader.onnx.running.conditioner import Conditioner, Job
+from ti_loader.onnx.running.conditioner import Conditioner, PreparedCall
 from ti_loader.prompts import lexicon
 from ti_loader.prompts.calls import Reader
 from ti_loader.prompts.lexicon import Entry, Use
@@ -19,48 +19,51 @@ from ti_loader.serving.vocabulary import ExportedVocabulary, windows_of
 _FIELDS = ("prompt", "negative_prompt", "clip_skip", "syntax")
 
 
-class Request(NamedTuple):
+class ParsedRequest(NamedTuple):
     """A request, as far as it could be read.
 
     Attributes:
-        job: None while references are missing. Fetch them, and read the request again.
-        loaded: What its references stand for.
+        prepared: The call for the encoders, or None while references are missing. Then fetch them, and read the request
+            again.
+        loaded: The version and the vectors of each reference that is in memory.
         missing: The references that are not in memory.
     """
 
-    job: Job | None
+    prepared: PreparedCall | None
     loaded: dict[str, Loaded]
     missing: list[str]
 
 
-class Reading:
-    """Reads the requests of one worker. `syntax` is for those that choose none."""
+class RequestReader:
+    """Reads the requests of one worker. `syntax` applies to those that choose none."""
 
     def __init__(self, export: ExportFolder, conditioner: Conditioner, syntax: str | None) -> None:
         self._conditioner, self._syntax = conditioner, syntax
         self._vocabularies = {role: ExportedVocabulary(export, own) for role, own in conditioner.encoders.items()}
 
-    def read(self, body: bytes, namespace: str | None, references: References, known: Mapping[str, Loaded]) -> Request:
-        """Raises `BadValueError` for a bad request. `known` has the references that are settled already."""
+    def read(
+        self, body: bytes, namespace: str | None, references: References, known: Mapping[str, Loaded]
+    ) -> ParsedRequest:
+        """Read a body, or raise `BadValueError`. `known` has the references that were resolved for it already."""
         fields, conditioner = _parsed(body), self._conditioner
         syntax = syntax_named(self._syntax if fields.get("syntax") is None else fields["syntax"])
         sides = conditioner.sides(fields.get("prompt"), fields.get("negative_prompt"))
         texts = [text for side in sides.values() for text in side]
         if len(texts) > 2 * MAX_WINDOWS:
             raise BadValueError(f"A request has {len(texts)} texts, and the limit is {MAX_WINDOWS} windows.")
-        finder, readers = _Finder(references, known), []
+        finder, readers = _TriggerFinder(references, known), []
         for index, (role, vocabulary) in enumerate(self._vocabularies.items()):
             find = partial(finder.find, vocabulary, index)
             uses = {text: located(text, syntax, find(syntax.unescaped(text)), find) for text in dict.fromkeys(texts)}
             _check_triggers(sum(map(len, uses.values())))
             readers.append(Reader(role, vocabulary.words, vocabulary.length, syntax, uses, {}, MAX_WINDOWS))
         if finder.missing:
-            return Request(None, finder.loaded, finder.missing)
+            return ParsedRequest(None, finder.loaded, finder.missing)
         call = conditioner.plan(readers, sides, fields.get("clip_skip"), MAX_WINDOWS)
-        return Request(conditioner.prepare(call, partial(windows_of, namespace)), finder.loaded, [])
+        return ParsedRequest(conditioner.prepare(call, partial(windows_of, namespace)), finder.loaded, [])
 
 
-class _Finder:
+class _TriggerFinder:
     """Finds the triggers in one request's texts. A reference stands for the same version in all of them."""
 
     def __init__(self, references: References, known: Mapping[str, Loaded]) -> None:
@@ -68,14 +71,14 @@ class _Finder:
         self.missing: list[str] = []
 
     def find(self, vocabulary: ExportedVocabulary, index: int, text: str) -> list[Use]:
-        """The uses in a text, for the encoder with this vocabulary and this place in the recipe."""
+        """Find the triggers and references in a text, for the recipe's encoder number `index`."""
         uses = lexicon.find(text, [vocabulary.lexicon])
         if places := list(unclaimed(text, uses, vocabulary.words)):
             return with_references(text, uses, places, {name: self._entry(name, index) for _, _, name in places})
         return uses
 
     def _entry(self, name: str, index: int) -> Entry:
-        """The entry of a missing reference has no vectors. It lets the search go on for the others."""
+        """Return a reference's entry. A missing one gets an entry with no vectors, so the search can go on."""
         if name not in self.loaded and name not in self.missing:
             _check_triggers(len(self.loaded) + len(self.missing) + 1)
             if found := self._references.at_hand(name):
@@ -91,6 +94,7 @@ def _check_triggers(count: int) -> None:
 
 
 def _parsed(body: bytes) -> dict[str, Any]:
+    """Decode a body as a JSON object that has only the known fields. Their values are checked where they are used."""
     try:
         fields = json.loads(body)
         if b"\\u" in body:  # JSON can spell half a character, which no tokenizer takes.

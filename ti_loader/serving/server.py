@@ -1,4 +1,4 @@
-"""Starting the server's workers, and seeing that they all stop together."""
+"""Starts the server's workers, and sees that they all stop together."""
 
 import logging
 import multiprocessing
@@ -18,7 +18,7 @@ from multiprocessing.process import BaseProcess
 from ti_loader.errors import BadValueError, TILoaderError, needs_extra
 from ti_loader.onnx.folder import ExportFolder
 from ti_loader.serving import protocol
-from ti_loader.serving.keys import Keys
+from ti_loader.serving.keys import ApiKeys
 from ti_loader.serving.settings import METRICS_VARIABLE, STOP_SECONDS, Settings
 
 with needs_extra("serve"):
@@ -33,7 +33,7 @@ _log = logging.getLogger(__name__)
 
 def serve(settings: Settings) -> None:
     """Serve until interrupted or terminated. Raises `TILoaderError` if it cannot start, or once a worker has failed."""
-    if Keys(settings.keys, os.environ.get(protocol.KEY_VARIABLE)).is_open and settings.host not in LOOPBACK:
+    if ApiKeys(settings.keys, os.environ.get(protocol.KEY_VARIABLE)).is_open and settings.host not in LOOPBACK:
         raise BadValueError(
             f"Other machines could reach {settings.host}, so it needs an API key. Set {protocol.KEY_VARIABLE}, or "
             "give --keys."
@@ -72,6 +72,7 @@ def _bound(host: str, port: int) -> socket.socket:
 
 
 def _announce(listener: socket.socket) -> None:
+    """Begin to accept connections, and log the address."""
     try:
         listener.listen()
     except OSError as error:  # Another program has taken the port while the export was loading.
@@ -106,7 +107,7 @@ def _supervise(settings: Settings, export: ExportFolder, listener: socket.socket
 
 
 def _wait_until_ready(pipes: list["Connection[object, object]"]) -> None:
-    """Each worker sends None once it is ready, or else its error."""
+    """Wait for each worker to send None, which means ready. Raise if one sends an error or dies."""
     loading = set(pipes)
     while loading:
         wait(loading)
@@ -121,6 +122,7 @@ def _wait_until_ready(pipes: list["Connection[object, object]"]) -> None:
 
 
 def _stop(children: Sequence[BaseProcess]) -> None:
+    """Ask the workers to stop, and kill those that have not done so in time."""
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.SIG_IGN)
     for child in children:
@@ -135,6 +137,8 @@ def _stop(children: Sequence[BaseProcess]) -> None:
 def _child(
     settings: Settings, export: ExportFolder, device: str, listener: socket.socket, pipe: "Connection[object, object]"
 ) -> None:
+    """Run one worker in a process of its own. It tells the parent through the pipe that it is ready, or its error."""
+
     def wait_for_the_others() -> None:
         pipe.send(None)
         pipe.recv()

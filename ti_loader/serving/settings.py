@@ -1,17 +1,17 @@
-"""What `ti-loader serve` was asked to do."""
+"""Holds the options of `ti-loader serve`, which every worker receives."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from ti_loader.registry import Registry
 
-STOP_SECONDS = 65  # For which a worker that is stopping goes on with the requests that it has.
+STOP_SECONDS = 65  # How long a worker that is stopping goes on with the requests that it has.
 METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"  # The folder through which several workers share their metrics.
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The command's options. `workers` is for each GPU, or for the CPU if there are none."""
+    """The command's options. `workers` is the number of processes for each GPU, or for the CPU if `gpus` is 0."""
 
     folder: Path
     registry: Registry

@@ -1,4 +1,7 @@
-"""What the server knows of one text encoder: its words, the embeddings that were exported with it, and new ones."""
+"""Gives the server the token ids and the learned vectors of a text encoder, without transformers or PyTorch.
+
+The vectors are those of embeddings that were loaded at export, and of those that come from the registry.
+"""
 
 import json
 from collections.abc import Sequence
@@ -12,9 +15,9 @@ from ti_loader.errors import BadValueError, TILoaderError
 from ti_loader.onnx.folder import ExportFolder
 from ti_loader.onnx.manifest import tokenizer_of
 from ti_loader.onnx.names import TOKENIZER_FILES
-from ti_loader.onnx.running.runtime import Window
+from ti_loader.onnx.running.exported_encoder import ExportedEncoder
 from ti_loader.onnx.running.session import Array
-from ti_loader.onnx.running.text_encoder import TextEncoder
+from ti_loader.onnx.running.window_runner import WindowInput
 from ti_loader.prompts import saved_tokens
 from ti_loader.prompts.calls import Batch
 from ti_loader.prompts.lexicon import FIRST_PRIVATE_ID, MAX_ROWS, Entry, Lexicon
@@ -35,7 +38,7 @@ class ExportedVocabulary:
         length: How many positions a window has.
     """
 
-    def __init__(self, export: ExportFolder, encoder: TextEncoder) -> None:
+    def __init__(self, export: ExportFolder, encoder: ExportedEncoder) -> None:
         folder = tokenizer_of(encoder.role.name)
         tokenizer, settings = (export.read(f"{folder}/{name}") for name in TOKENIZER_FILES)
         try:
@@ -58,11 +61,11 @@ class ExportedVocabulary:
             and not (token.special and config.get("split_special_tokens"))
         }
         self.words = Words(backend, added, start=start, end=end, pad=pad)
-        self.length = min(config.get("model_max_length", encoder.runtime.length), encoder.runtime.length)
+        self.length = min(config.get("model_max_length", encoder.runner.length), encoder.runner.length)
 
 
-def array_entries(encoders: Sequence[TextEncoder], version: Version, data: bytes) -> list[Entry]:
-    """A version's file as an entry for each encoder, with NumPy's arrays for vectors."""
+def array_entries(encoders: Sequence[ExportedEncoder], version: Version, data: bytes) -> list[Entry]:
+    """Decode a registry version's file into an entry for each encoder, with NumPy's arrays for vectors."""
     found = {
         _PARTS.get(key, "clip_l"): np.frombuffer(part["data"], _DTYPES[part["dtype"]]).reshape(part["shape"])
         for key, part in safetensors.deserialize(data)
@@ -79,14 +82,15 @@ def array_entries(encoders: Sequence[TextEncoder], version: Version, data: bytes
     return entries
 
 
-def windows_of(namespace: str | None, encoder: TextEncoder, batch: Batch) -> list[Window]:
-    """A batch's windows with their vectors.
+def windows_of(namespace: str | None, encoder: ExportedEncoder, batch: Batch) -> list[WindowInput]:
+    """Return a batch's windows with their vectors.
 
-    No id ever means other vectors, so a window's ids are its key in the cache of results. But for the empty window the
-    key has the namespace too, because a hit would tell one tenant what another has asked.
+    In the server an id always stands for the same vector, so a window's ids are its key in the cache of results. The
+    key has the namespace too, because a hit would tell one tenant what another has asked. Only the empty window is
+    shared.
     """
     ids, mask = batch.framed()
-    base, windows = encoder.runtime.base, []
+    base, windows = encoder.runner.base, []
     vectors = {use.entry.private_id: use.entry.vectors for plan in batch.plans for use in plan.uses}
 
     def vector(token: int) -> Array:
@@ -97,5 +101,5 @@ def windows_of(namespace: str | None, encoder: TextEncoder, batch: Batch) -> lis
     for number, window in enumerate(batch.windows):
         own = [vector(token) for token in window.ids if token >= base]
         key, own_mask = window.ids and (namespace, window.ids), mask[number] if encoder.masked else None
-        windows.append(Window(key, ids[number], np.array(own) if own else None, own_mask))
+        windows.append(WindowInput(key, ids[number], np.array(own) if own else None, own_mask))
     return windows

@@ -1,4 +1,4 @@
-"""One process of the server. It opens the export, and answers HTTP until it is stopped or its encoder fails."""
+"""Runs one process of the server, which opens the export and answers HTTP until it is stopped or its encoder fails."""
 
 import asyncio
 import gc
@@ -16,19 +16,19 @@ from ti_loader.onnx.running.conditioner import Conditioner
 from ti_loader.onnx.running.devices import usable_device
 from ti_loader.serving import protocol
 from ti_loader.serving.app import App
-from ti_loader.serving.connections import Connection
-from ti_loader.serving.keys import Keys
+from ti_loader.serving.connections import HttpConnection
+from ti_loader.serving.keys import ApiKeys
 from ti_loader.serving.settings import STOP_SECONDS, Settings
 
 IDLE_SECONDS = 75  # Longer than a load balancer's usual 60, so that it is the one to close a connection.
-LAST_CALL_SECONDS = 1  # For which open connections may still bring a request, once the worker is stopping.
+LAST_CALL_SECONDS = 1  # How long open connections may still bring a request, once the worker is stopping.
 
 
 def work(
     settings: Settings, export: ExportFolder, device: str, listener: socket.socket, wait: Callable[[], object]
 ) -> None:
     """Serve on a bound socket. `wait` is called once the worker is ready, before it listens."""
-    keys = Keys(settings.keys, os.environ.get(protocol.KEY_VARIABLE))
+    keys = ApiKeys(settings.keys, os.environ.get(protocol.KEY_VARIABLE))
     place = usable_device(device, export.manifest.dtype, max(1, _cores() // len(settings.devices)))
     if place.kind == "cuda":
         onnxruntime.preload_dlls()  # It finds CUDA's libraries among NVIDIA's wheels.
@@ -37,24 +37,27 @@ def work(
     gc.set_threshold(10_000)
     wait()
     _Server(app).run([listener])
-    if app.encoding.batcher.failure:
+    if app.handler.batcher.failure:
         logging.getLogger(__name__).error(
-            "The encoder has failed, so the server has stopped. %s", app.encoding.batcher.failure
+            "The encoder has failed, so the server has stopped. %s", app.handler.batcher.failure
         )
         os._exit(1)  # An ordinary exit would wait for the encoder's thread, which may hang.
 
 
 def _cores() -> int:
+    """How many cores all the workers may use together."""
     if (chosen := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
         return int(chosen)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class _Server(uvicorn.Server):
+    """Uvicorn's server, with a periodic check of deadlines, and a shutdown that loses no request."""
+
     def __init__(self, app: App) -> None:
         config = uvicorn.Config(
             app,
-            http=Connection,
+            http=HttpConnection,
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -76,16 +79,16 @@ class _Server(uvicorn.Server):
         while True:
             now, app = time.monotonic(), self._app
             for connection in list(self.server_state.connections):
-                assert isinstance(connection, Connection)
-                connection.watch(now, is_memory_short=app.encoding.is_memory_short)
-            app.encoding.batcher.watch()
+                assert isinstance(connection, HttpConnection)
+                connection.watch(now, is_memory_short=app.handler.is_memory_short)
+            app.handler.batcher.watch()
             app.metrics.count_stale()
-            self.should_exit = self.should_exit or bool(app.encoding.batcher.failure)
+            self.should_exit = self.should_exit or bool(app.handler.batcher.failure)
             await asyncio.sleep(0.25)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Refuse new connections at once. Closing an open one could lose a request that is on its way."""
-        if self._app.encoding.batcher.failure:
+        if self._app.handler.batcher.failure:
             await asyncio.sleep(LAST_CALL_SECONDS)  # `/health` says so meanwhile.
         self._app.is_stopping = True
         for server in self.servers:

@@ -1,4 +1,4 @@
-"""A session on CUDA. Its runs are captured as CUDA graphs when it opens, and afterwards only replayed."""
+"""Runs a graph on CUDA. Its runs are captured as CUDA graphs when the session opens, and afterwards only replayed."""
 
 import weakref
 from collections.abc import Sequence
@@ -13,25 +13,27 @@ from ti_loader.errors import TILoaderError
 from ti_loader.onnx.accuracy import BOUNDS, relative_error
 from ti_loader.onnx.names import LEARNED
 from ti_loader.onnx.running.devices import Device
-from ti_loader.onnx.running.session import Array, Arrays, Session
+from ti_loader.onnx.running.session import Array, Arrays, GraphSession
 
 BATCHES = (1, 2, 4, 8, 16, 32)
 _UNCAPTURED = -1
 
 
-class _Capture(NamedTuple):
-    """A CUDA graph keeps addresses, so each batch size has buffers that are made once and then overwritten."""
+class _CapturedRun(NamedTuple):
+    """The CUDA graph for one batch size. It keeps addresses, so its buffers are made once and then overwritten."""
 
     inputs: dict[str, ort.OrtValue]
     binding: ort.IOBinding
     options: ort.RunOptions
 
 
-class CapturedSession(Session):
-    """Pads a batch to the next captured size, which no batch may pass. Shorter windows run uncaptured.
+class CapturedSession(GraphSession):
+    """A session that pads each batch to the next size in `BATCHES`, and replays the CUDA graph for that size.
 
-    All its CUDA calls are made on one thread of its own. ONNX Runtime keeps its captures by thread, and it changes
-    the current device of whichever thread calls it.
+    No batch may be larger than the last size. Windows that are shorter than the probe's run without a CUDA graph.
+
+    All its CUDA calls are made on one thread of its own. ONNX Runtime keeps its captures by thread, and it changes the
+    current device of whichever thread calls it.
 
     Args:
         probe: The inputs of one window, with which each capture is checked. They give the length of a window.
@@ -39,7 +41,7 @@ class CapturedSession(Session):
 
     def __init__(self, model: onnx.ModelProto, weights: bytes, device: Device, probe: Arrays) -> None:
         self._thread, self._length = ThreadPoolExecutor(1, "ti_loader CUDA"), probe["input_ids"].shape[1]
-        self._captures: dict[int, _Capture] = {}
+        self._captures: dict[int, _CapturedRun] = {}
         self._thread.submit(self._open, model, weights, device, probe).result()
         held = [self._session, self._captures, self._outputs]
         weakref.finalize(self, self._thread.submit, held.clear).atexit = False  # Freeing them is a CUDA call too.
@@ -64,7 +66,7 @@ class CapturedSession(Session):
     def _empty(self, shape: Sequence[int], dtype: np.dtype[np.generic]) -> ort.OrtValue:
         return ort.OrtValue.ortvalue_from_shape_and_type(shape, dtype, self.device.kind, self.device.number)
 
-    def _capture(self, size: int, probe: Arrays) -> _Capture:
+    def _capture(self, size: int, probe: Arrays) -> _CapturedRun:
         binding, inputs = self._session.io_binding(), {}
         for name, value in self._padded(probe, size).items():
             inputs[name] = self._empty(value.shape, value.dtype)
@@ -73,12 +75,12 @@ class CapturedSession(Session):
         for name, buffer in self._outputs.items():
             place = self.device.kind, self.device.number
             binding.bind_output(name, *place, self.dtype, self._shape(name, size), buffer.data_ptr())
-        capture = _Capture(inputs, binding, _run_options(size))
+        capture = _CapturedRun(inputs, binding, _run_options(size))
         self._session.run_with_iobinding(binding, capture.options)
         return capture
 
     def _error(self, size: int, probe: Arrays) -> float:
-        """How far a replay is from an uncaptured run. Each window of the batch is another."""
+        """Measure how far a replay is from an uncaptured run, on a batch whose windows all differ."""
         inputs = {name: np.repeat(value, size, axis=0) for name, value in probe.items() if name != LEARNED}
         inputs["input_ids"] = np.concatenate([np.roll(probe["input_ids"], row, axis=1) for row in range(size)])
         inputs[LEARNED] = probe[LEARNED]
@@ -110,7 +112,7 @@ class CapturedSession(Session):
         self._session.run_with_iobinding(capture.binding, capture.options)
         return self._read(capture, names, count)
 
-    def _read(self, capture: _Capture, names: Sequence[str], count: int) -> list[Array]:
+    def _read(self, capture: _CapturedRun, names: Sequence[str], count: int) -> list[Array]:
         found = dict(zip(self.shapes, capture.binding.get_outputs(), strict=True))
         return [found[name].numpy()[:count].copy() for name in names]
 

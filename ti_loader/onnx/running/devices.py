@@ -1,4 +1,4 @@
-"""Where a graph can run."""
+"""Parses a device's name, and checks that ONNX Runtime can run a graph there."""
 
 from typing import NamedTuple
 

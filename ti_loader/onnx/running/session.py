@@ -1,4 +1,4 @@
-"""One `InferenceSession`, from arrays to arrays."""
+"""Wraps ONNX Runtime's `InferenceSession` with ti_loader's options and errors."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,22 +13,27 @@ from ti_loader.errors import TILoaderError
 from ti_loader.onnx.names import DATA_FILE, SUMS_FIT
 from ti_loader.onnx.running.devices import CUDA, CUDA_NEEDS, Device
 
-Array = NDArray[Any]
+Array = NDArray[Any]  # It may hold ids, or floats of the graph's type.
 Arrays = dict[str, Array]
-_LEFT_ALONE = ["SkipLayerNormFusion"]  # The graph has these fused wherever that is faster.
+_DISABLED_OPTIMIZERS = ["SkipLayerNormFusion"]  # The graph has these fused wherever that is faster.
 _WITH_VNNI = {"AVX512_CLX", "AVX512_ICL", "AVX512_SPR"}  # NumPy's names for the CPUs that sum int8 in 32 bits.
 # Flash, memory-efficient and plain attention. On SM 9.0 the default is cuDNN's, which plans anew for each shape.
 _ATTENTION_KERNELS = 19
 
 
-class Session:
-    """A graph with its own copy of the weights, so that nothing that happens to the export's files can affect it.
+class GraphSession:
+    """Runs one graph on NumPy arrays. It has its own copy of the weights, so no change to the files can affect it.
 
     Args:
         model: The graph.
         weights: The bytes of its data file.
         device: Where it runs.
         capture: Whether runs are captured as CUDA graphs. Then no node may run on the CPU.
+
+    Attributes:
+        inputs: The names of the graph's inputs.
+        shapes: The shape of each output, by its name.
+        dtype: The graph's floating-point type.
     """
 
     def __init__(self, model: onnx.ModelProto, weights: bytes, device: Device, *, capture: bool = False) -> None:
@@ -41,7 +46,7 @@ class Session:
                 options,
                 [(provider, settings)],
                 enable_fallback=False,
-                disabled_optimizers=_LEFT_ALONE,
+                disabled_optimizers=_DISABLED_OPTIMIZERS,
             )
             if self._session.get_providers()[0] != provider:
                 raise RuntimeError("its provider did not start")
@@ -64,7 +69,7 @@ class Session:
         return {name: a.astype(self.dtype, copy=False) if a.dtype.kind == "f" else a for name, a in arrays.items()}
 
     def run(self, inputs: Mapping[str, ArrayLike], names: Sequence[str]) -> Arrays:
-        """The named outputs, as new arrays."""
+        """Run the graph, and return the named outputs as new arrays."""
         with self.reporting("run the text encoder"):
             return dict(zip(names, self._execute(self.typed(inputs), names), strict=True))
 
@@ -75,10 +80,10 @@ class Session:
 
 def _options(model: onnx.ModelProto, device: Device) -> ort.SessionOptions:
     options = ort.SessionOptions()
-    options.log_severity_level = 3  # It warns of every initializer that is also an input.
+    options.log_severity_level = 3  # ONNX Runtime warns of every initializer that is also an input.
     options.intra_op_num_threads = device.threads
     options.add_session_config_entry("session.force_spinning_stop", "1")  # The UNet or the server needs the cores next.
-    sums_fit = any(entry.key == SUMS_FIT for entry in model.metadata_props)  # Those of format 1 do not.
+    sums_fit = any(entry.key == SUMS_FIT for entry in model.metadata_props)  # Graphs of format 1 lack it.
     if not sums_fit and _WITH_VNNI.isdisjoint(np.show_config("dicts")["SIMD Extensions"].get("found", ())):
         options.add_session_config_entry("session.x64quantprecision", "1")  # Slower, but no int8 sum saturates.
     if device.kind == "cuda":  # The arena would round the weights' memory up, by half at bigG's size.

@@ -1,4 +1,7 @@
-"""Edits of an exported graph. They share its data file, so they cost no second export."""
+"""Makes variants of an exported graph: with fewer layers, with an attention mask, or with plain normalisation.
+
+They share the graph's data file, so they cost no second export.
+"""
 
 from collections.abc import Sequence
 from copy import deepcopy

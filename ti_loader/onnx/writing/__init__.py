@@ -1,1 +1,1 @@
-"""Writing an export from the weights of a PyTorch model."""
+"""Writes an export from the weights of a PyTorch model, node by node and with no tracing."""

@@ -13,11 +13,11 @@ from torch import nn
 from ti_loader.errors import BadValueError, TILoaderError
 from ti_loader.onnx import weights
 from ti_loader.onnx.accuracy import BOUNDS, relative_error
-from ti_loader.onnx.manifest import Model
+from ti_loader.onnx.manifest import ModelRecord
 from ti_loader.onnx.names import DATA_FILE, MODEL_FILE, hidden_state
 from ti_loader.onnx.running.devices import Device
-from ti_loader.onnx.running.session import Session
-from ti_loader.onnx.writing.graph import FUSED, Graph
+from ti_loader.onnx.running.session import GraphSession
+from ti_loader.onnx.writing.graph import FUSED, GraphBuilder
 from ti_loader.pipeline import changes
 
 
@@ -61,14 +61,14 @@ def run_reference(model: nn.Module, inputs: dict[str, torch.Tensor]) -> Referenc
     return Reference(type(model).__name__, inputs, found)
 
 
-def write_checked(folder: Path, dtype: str, build: Callable[[Graph], None], reference: Reference) -> Model:
+def write_checked(folder: Path, dtype: str, build: Callable[[GraphBuilder], None], reference: Reference) -> ModelRecord:
     """Write the graph that `build` makes. Raises if it is further from the reference than its dtype's bound."""
     with (folder / DATA_FILE).open("wb") as data:
-        graph = Graph(data, dtype)
+        graph = GraphBuilder(data, dtype)
         build(graph)
     proto = graph.model()
     onnx.save(proto, folder / MODEL_FILE)
-    session = Session(proto, (folder / DATA_FILE).read_bytes(), Device("cpu", threads=torch.get_num_threads()))
+    session = GraphSession(proto, (folder / DATA_FILE).read_bytes(), Device("cpu", threads=torch.get_num_threads()))
     error = relative_error(session.run(reference.inputs, list(session.shapes)), reference.outputs)
     if error > BOUNDS[dtype]:
         way_out = "Undo any changes to the model's modules." if dtype == "float32" else "Export as float32."
@@ -77,4 +77,4 @@ def write_checked(folder: Path, dtype: str, build: Callable[[Graph], None], refe
             f"{BOUNDS[dtype]:g}. Nothing was written. {way_out}"
         )
     counts = Counter(node.op_type for node in proto.graph.node)
-    return Model({name: counts[name] for name in FUSED if counts[name]}, error)
+    return ModelRecord({name: counts[name] for name in FUSED if counts[name]}, error)

@@ -14,10 +14,10 @@ from torch import nn
 
 from ti_loader.onnx import weights
 from ti_loader.onnx.accuracy import check_range
-from ti_loader.onnx.manifest import Model
+from ti_loader.onnx.manifest import ModelRecord
 from ti_loader.onnx.names import LEARNED, PRECISE, PROBE_FILE
-from ti_loader.onnx.running.runtime import sampled
-from ti_loader.onnx.writing import int8, models
+from ti_loader.onnx.running.window_runner import sampled
+from ti_loader.onnx.writing import clip_graphs, int8
 from ti_loader.onnx.writing.checking import Reference, run_reference, write_checked
 from ti_loader.pipeline import patches
 from ti_loader.pipeline.models import trunk
@@ -31,7 +31,7 @@ _PROMPTS = [
 ]
 
 
-def write_encoder(slot: Slot, rows: torch.Tensor, folder: Path, dtype: str) -> Model:
+def write_encoder(slot: Slot, rows: torch.Tensor, folder: Path, dtype: str) -> ModelRecord:
     """Write the slot's encoder into a new folder, with the float32 `rows` as its token table."""
     base, twin = min(slot.tokenizer.vocab_size, len(rows)), patches.float_twin(slot.encoder)
     if len(rows) > base:
@@ -42,13 +42,13 @@ def write_encoder(slot: Slot, rows: torch.Tensor, folder: Path, dtype: str) -> M
     longest = int8.LONGEST * rows[:base].norm(dim=1).median().item() if dtype == "int8" else None
     ids = _probe_ids(slot, rows, base, longest)
     reference = run_reference(twin, {"input_ids": ids})
-    measured = int8.measure_text(twin, ids) if dtype == "int8" else {}
-    build = partial(models.text, encoder=twin, base=base)
+    calibration = int8.measure_text(twin, ids) if dtype == "int8" else {}
+    build = partial(clip_graphs.text, encoder=twin, base=base)
     folder.mkdir()
-    record = write_checked(folder, dtype, partial(build, measured=measured, longest=longest), reference)
+    record = write_checked(folder, dtype, partial(build, calibration=calibration, longest=longest), reference)
     if dtype == "int8":
         (folder / PRECISE).mkdir()
-        write_checked(folder / PRECISE, "float32", partial(build, measured={}), reference)
+        write_checked(folder / PRECISE, "float32", partial(build, calibration={}), reference)
     _write_probe(folder / PROBE_FILE, reference, rows, base)
     config = copy.deepcopy(twin.config)
     config.update({"vocab_size": len(rows), "architectures": [type(twin).__name__]})

@@ -10,9 +10,9 @@ from transformers import CLIPVisionModel, CLIPVisionModelWithProjection
 
 from ti_loader.errors import BadValueError
 from ti_loader.onnx.accuracy import check_dtype
-from ti_loader.onnx.manifest import Manifest, Model
+from ti_loader.onnx.manifest import Manifest, ModelRecord
 from ti_loader.onnx.names import PRECISE
-from ti_loader.onnx.writing import int8, models
+from ti_loader.onnx.writing import clip_graphs, int8
 from ti_loader.onnx.writing import triton as triton_repository
 from ti_loader.onnx.writing.checking import plain_pytorch, require_exportable, run_reference, write_checked
 from ti_loader.onnx.writing.encoder_folder import are_too_long, write_encoder
@@ -70,7 +70,7 @@ def export(pipe: object, folder: str | os.PathLike[str], dtype: str = "float32",
     return manifest
 
 
-def _add_to_triton(stage: Path, slot: Slot, rows: torch.Tensor, record: Model) -> None:
+def _add_to_triton(stage: Path, slot: Slot, rows: torch.Tensor, record: ModelRecord) -> None:
     """Triton has one graph for each encoder, so it gets the float32 one if int8 cannot run a loaded embedding."""
     source = stage / slot.role.name
     if are_too_long(rows[record.base :], record.longest).any():
@@ -132,11 +132,13 @@ def export_vision(
     dtype = check_dtype(dtype)
     require_exportable(clip_vision_model)
     twin = patches.float_twin(clip_vision_model)
-    pixels = int8.seeded_noise([2, *models.image_shape(twin)])
+    pixels = int8.seeded_noise([2, *clip_graphs.image_shape(twin)])
     reference = run_reference(twin, {"pixel_values": pixels})
-    measured = int8.measure(twin, pixels) if dtype == "int8" else {}
+    calibration = int8.measure(twin, pixels) if dtype == "int8" else {}
     with staged(local_path(folder), files_of(["."])) as stage:
-        record = write_checked(stage, dtype, partial(models.vision, model=twin, measured=measured), reference)
+        record = write_checked(
+            stage, dtype, partial(clip_graphs.vision, model=twin, calibration=calibration), reference
+        )
         manifest = Manifest(dtype, {".": record}, files=checksums(stage))
         manifest.write(stage)
     return manifest

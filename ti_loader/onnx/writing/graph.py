@@ -1,4 +1,4 @@
-"""An ONNX graph, written node by node. Weights go straight to a data file, so a model may pass 2 GB."""
+"""Builds an ONNX graph node by node. Weights go straight to a data file, so a model may pass 2 GB."""
 
 from collections.abc import Sequence
 from typing import Any, BinaryIO
@@ -24,8 +24,13 @@ def _tensor(constant: torch.Tensor | float | Sequence[int]) -> torch.Tensor:
     return torch.as_tensor(constant, dtype=torch.float32 if isinstance(constant, float) else None)
 
 
-class Graph:
-    """Values are named by strings. A tensor given in place of one becomes a weight of the graph's float type."""
+class GraphBuilder:
+    """A graph that is being written. Its values are known by their names, which `add` takes and returns.
+
+    Args:
+        data: The open data file, which receives the weights.
+        dtype: The export's dtype. An int8 graph has float32 for its floating-point values.
+    """
 
     def __init__(self, data: BinaryIO, dtype: str) -> None:
         self.data = data
@@ -34,6 +39,7 @@ class Graph:
         self.proto = helper.make_graph([], "clip", [], [])
 
     def weight(self, value: torch.Tensor, name: str | None = None) -> str:
+        """Add a constant and return its name. Floating-point values are cast to the graph's type."""
         name = name or f"weight.{len(self.proto.initializer)}"
         array = value.detach().to(self.float if value.is_floating_point() else value.dtype).contiguous().numpy()
         if array.nbytes < 1024:  # Shape inference reads small constants from the graph itself.
@@ -51,7 +57,7 @@ class Graph:
     def add(
         self, operator: str, *inputs: Operand, outputs: Sequence[str] = (), name: str = "", **attributes: Any
     ) -> str:
-        """Add a node and return its first output. Numbers and lists among the inputs become constants."""
+        """Add a node and return its first output. Tensors, numbers and lists among the inputs become constants."""
         name = name or f"{operator}.{len(self.proto.node)}"
         values = [value if isinstance(value, str) else self.weight(_tensor(value)) for value in inputs]
         domain = "com.microsoft" if operator in _CONTRIB else ""
@@ -67,6 +73,7 @@ class Graph:
         return self.add(_GELUS[name], value, bias)
 
     def input(self, name: str, shape: Sequence[int | str], kind: int | None = None) -> str:
+        """Declare an input and return its name. `kind` is its ONNX type, by default the graph's float type."""
         self.proto.input.append(helper.make_tensor_value_info(name, kind or self.float_type, shape))
         return name
 
@@ -74,6 +81,7 @@ class Graph:
         self.proto.output.append(helper.make_tensor_value_info(name, self.float_type, shape))
 
     def model(self) -> onnx.ModelProto:
+        """Return the finished graph as a model."""
         opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
         model = helper.make_model(self.proto, opset_imports=opsets, ir_version=8, producer_name="ti_loader")
         helper.set_model_props(model, {SUMS_FIT: "true"})

@@ -1,15 +1,18 @@
-"""A linear layer as a matrix product in the graph."""
+"""Turns a linear layer into a matrix and a bias, and writes its product into a graph."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
-from ti_loader.onnx.writing.graph import Graph
+from ti_loader.onnx.writing.graph import GraphBuilder
 
 
 def affine(*modules: nn.Linear) -> tuple[torch.Tensor, torch.Tensor]:
-    """The `[in, out]` matrix and the bias of linear layers that share an input, side by side."""
+    """Return the `[in, out]` matrix and the bias of linear layers that share an input, side by side.
+
+    A layer may be wrapped in an adapter such as a LoRA, which is then merged in.
+    """
     matrices, biases = [], []
     for module in modules:
         bias = module(torch.zeros(1, module.in_features, dtype=torch.float32))[0]
@@ -33,19 +36,21 @@ class Product:
         """The weight and the bias that the norm or the product before this one must use in place of its own."""
         return weight, bias
 
-    def write(self, graph: Graph, value: str) -> str:
+    def write(self, graph: GraphBuilder, value: str) -> str:
+        """Write the product of `value` and the matrix, without the bias, and return its name."""
         return graph.add("MatMul", value, self.matrix)
 
-    def write_after(self, graph: Graph, activation: str, value: str, bias: torch.Tensor) -> str:
-        """The product with the activation of `value + bias`."""
+    def write_after(self, graph: GraphBuilder, activation: str, value: str, bias: torch.Tensor) -> str:
+        """Write the activation of `value + bias`, and then the product of that and the matrix."""
         return self.write(graph, graph.activation(activation, value, bias))
 
 
-class AfterNorm(Product):
-    """A product that takes in its own bias and those of the norm before it, so that no kernel has to add them.
+class ProductAfterNorm(Product):
+    """A product whose matrix includes its own bias and the weight and bias of the norm before it.
 
-    A normalised vector sums to zero, so any one channel follows from the others. The norm puts a 1 there instead, and
-    that row of the matrix is the bias. The weakest row is given up, which adds the least rounding error to the rest.
+    So no kernel has to add them. A normalised vector sums to zero, so any one channel follows from the others. The norm
+    puts a 1 there instead, and that row of the matrix is the bias. The row with the smallest weights is the one given
+    up, because that adds the least rounding error to the rest.
     """
 
     def __init__(self, product: Product, norm: nn.LayerNorm) -> None:

@@ -1,7 +1,8 @@
-"""An export appears whole or not at all, and replaces no file but those of an earlier export.
+"""Puts an export in place so that it appears whole or not at all, and replaces only an earlier export's files.
 
-It is written to a hidden folder, which one rename then makes the incoming folder. From that moment readers take it for
-the folder's export, wherever each of its files is. If its writer is killed while moving them, the next one finishes.
+The export is written to a hidden subfolder, the *stage*. One rename then makes that the *incoming* folder. From that
+moment readers take it for the folder's export, whether each of its files is still there or has moved to its place. If
+the writer is killed while moving them, the next writer finishes the move.
 """
 
 import hashlib
@@ -91,6 +92,7 @@ def _only_writer(folder: Path) -> Iterator[None]:
 
 
 def _earlier(folder: Path) -> Manifest | None:
+    """The manifest of the export that is in place, if there is one."""
     return Manifest.from_file(folder / MANIFEST_FILE) if (folder / MANIFEST_FILE).exists() else None
 
 
@@ -107,7 +109,10 @@ def _own_files(folder: Path) -> list[str]:
 
 
 def _keep_edited_settings(folder: Path, stage: Path) -> None:
-    """Triton settings stay as they are if the new export would only write again what the earlier one wrote."""
+    """Leave the folder's Triton settings alone if the new ones equal those that the earlier export wrote.
+
+    The user's edits to them then survive.
+    """
     earlier, new = _earlier(folder), Manifest.from_file(stage / MANIFEST_FILE)
     for name in map(triton.settings_of, new.models):
         if earlier and name in new.files and earlier.files.get(name) == new.files[name] and (folder / name).is_file():
@@ -115,6 +120,7 @@ def _keep_edited_settings(folder: Path, stage: Path) -> None:
 
 
 def _refuse_clashes(folder: Path, names: Collection[str]) -> None:
+    """Raise if writing these files would replace anything that is not part of the earlier export."""
     own = _own_files(folder)
     for name in names:
         path = folder / name
@@ -127,6 +133,7 @@ def _refuse_clashes(folder: Path, names: Collection[str]) -> None:
 
 
 def _waiting(stage: Path) -> list[str]:
+    """The files of a staged or incoming export that have not been moved out yet."""
     return [name for name in Manifest.from_file(stage / MANIFEST_FILE).files if (stage / name).exists()]
 
 

@@ -1,4 +1,4 @@
-"""A model repository for NVIDIA's Triton Inference Server."""
+"""Writes a model repository for NVIDIA's Triton Inference Server."""
 
 import re
 import shutil
@@ -20,6 +20,7 @@ _FORMAT_1_SETTINGS = re.compile(
 
 
 def settings_of(model: str) -> str:
+    """The path of a model's Triton settings in the export."""
     return f"triton/{model}/config.pbtxt"
 
 

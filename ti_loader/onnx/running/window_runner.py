@@ -1,4 +1,4 @@
-"""One exported text encoder at work: windows in, any of its outputs out."""
+"""Runs windows through one exported text encoder, in batches and with a cache of recent results."""
 
 import tempfile
 from collections.abc import Hashable, Mapping, Sequence
@@ -15,22 +15,22 @@ from ti_loader.onnx.names import DATA_FILE, LEARNED, MODEL_FILE, PRECISE, PROBE_
 from ti_loader.onnx.running import variants
 from ti_loader.onnx.running.capture import BATCHES, CapturedSession
 from ti_loader.onnx.running.devices import Device
-from ti_loader.onnx.running.session import Array, Arrays, Session
+from ti_loader.onnx.running.session import Array, Arrays, GraphSession
 from ti_loader.threads.recent import Recent
 
-PROBE_POSITIONS = slice(1, None, 10)
+PROBE_POSITIONS = slice(1, None, 10)  # The positions whose outputs a probe file keeps.
 MAX_SESSIONS = 3  # Each holds its own copy of the weights.
-_MAX_CACHED_OUTPUTS = 4
+_MAX_CACHED_OUTPUTS = 4  # A window that is asked for more outputs than this is not cached.
 _NARROW = 128  # Below this width, waking another thread takes longer than the work that it would do.
 
 
-class Window(NamedTuple):
-    """One row of the graph's input. It owns its vectors, so a later unload changes nothing.
+class WindowInput(NamedTuple):
+    """One window as the graph takes it. It owns its vectors, so a later unload changes nothing.
 
     Attributes:
-        key: Equal for two windows only if they give the same results.
-        ids: `[S]` ids. Each that is past the vocabulary stands for the next of the vectors.
-        vectors: `[K, D]`, or None if no id is past the vocabulary.
+        key: Its key in the cache. It is equal for two windows only if they give the same results.
+        ids: `[S]` token ids. The first that is past the vocabulary stands for the first of the vectors, and so on.
+        vectors: The `[K, D]` learned vectors, or None if no id is past the vocabulary.
         mask: An `[S]` attention mask, or None to attend to every position.
     """
 
@@ -40,26 +40,33 @@ class Window(NamedTuple):
     mask: Array | None = None
 
 
-class Wanted(NamedTuple):
+class WindowRequest(NamedTuple):
     """A window, and the names of the outputs that are read for it."""
 
-    window: Window
+    window: WindowInput
     names: tuple[str, ...]
 
 
-class _Kind(NamedTuple):
-    """A session's number of layers, or None for all; whether it takes a mask; and whether it is int8's fallback."""
+class _SessionKey(NamedTuple):
+    """Which variant of the graph a session runs.
+
+    Attributes:
+        depth: How many layers it has, or None for all.
+        masked: Whether it takes an attention mask.
+        precise: Whether it is the float32 graph of an int8 export.
+    """
 
     depth: int | None
     masked: bool
     precise: bool = False
 
 
-class Runtime:
-    """One text encoder of an export. It keeps the results of the last `cache_size` windows.
+class WindowRunner:
+    """Computes any outputs of one exported encoder, and keeps the results of the last `cache_size` windows.
 
     Attributes:
         base: The first id past the vocabulary.
+        length: How many positions a window has at most.
         outputs: The names of the graph's outputs.
     """
 
@@ -79,49 +86,54 @@ class Runtime:
         self.outputs = [output.name for output in self.model.graph.output]
         self._longest = export.manifest.models[name].longest
         self._precise = onnx.load_from_string(self.read(f"{PRECISE}/{MODEL_FILE}")) if self._longest else self.model
-        self._spare: IO[bytes] | None = None  # A copy of the float32 graph's weights, in a file that has no name.
-        self._fixed: _Kind | None = None
-        self._sessions: Recent[Session] = Recent(MAX_SESSIONS)
+        self._precise_weights: IO[bytes] | None = None  # The float32 graph's weights, in a file that has no name.
+        self._only_key: _SessionKey | None = None
+        self._sessions: Recent[GraphSession] = Recent(MAX_SESSIONS)
         self._results: Recent[list[Array]] = Recent(cache_size)
 
     def __getstate__(self) -> dict[str, object]:
         """A copy has no sessions and no open file, and reads the export again."""
-        return vars(self) | {"_spare": None}
+        return vars(self) | {"_precise_weights": None}
 
     def read(self, file: str) -> bytes:
+        """Return the checked bytes of a file in this encoder's subfolder."""
         return self.export.read(f"{self.name}/{file}")
 
-    def fix(self, names: Sequence[str], weights: bytes, *, masked: bool) -> None:
-        """Open the one session that all later runs use. It runs as deep as these outputs need.
+    def open_only_session(self, names: Sequence[str], weights: bytes, *, masked: bool) -> None:
+        """Open the one session that all later runs use, with as many layers as the named outputs need.
 
-        Then no caller can make this runtime read the export, reload its weights or capture a CUDA graph.
+        After this, no request can make the runner read the export's folder, reload these weights or capture a CUDA
+        graph.
         """
-        self._fixed = _Kind(variants.depth_for(names, self.outputs), masked)
-        self._sessions.put(self._fixed, self._open(self._fixed, weights))
-        if self._longest:  # These are seldom needed, so they wait on disk.
-            self._spare = tempfile.TemporaryFile()  # noqa: SIM115  # It lives as long as this object.
-            self._spare.write(self.read(f"{PRECISE}/{DATA_FILE}"))
+        self._only_key = _SessionKey(variants.depth_for(names, self.outputs), masked)
+        self._sessions.put(self._only_key, self._open(self._only_key, weights))
+        if self._longest:  # The float32 graph's weights are seldom needed, so they wait on disk.
+            self._precise_weights = tempfile.TemporaryFile()  # noqa: SIM115  # It lives as long as this object.
+            self._precise_weights.write(self.read(f"{PRECISE}/{DATA_FILE}"))
 
     def _weights(self, precise: bool) -> bytes:
-        if precise and self._spare:
-            self._spare.seek(0)
-            return self._spare.read()
+        if precise and self._precise_weights:
+            self._precise_weights.seek(0)
+            return self._precise_weights.read()
         return self.read(f"{PRECISE}/{DATA_FILE}" if precise else DATA_FILE)
 
-    def session(self, names: Sequence[str], *, masked: bool = False, precise: bool = False) -> Session:
-        """On the CPU, a session that runs no further than these outputs need. On CUDA, one serves every depth."""
-        usual = self._fixed or _Kind(
+    def session(self, names: Sequence[str], *, masked: bool = False, precise: bool = False) -> GraphSession:
+        """Return a session that gives the named outputs, and open it if need be.
+
+        On the CPU it has no more layers than those outputs need. On CUDA, one session serves every depth.
+        """
+        usual = self._only_key or _SessionKey(
             variants.depth_for(names, self.outputs) if self.device.kind == "cpu" else None, masked
         )
-        kind = _Kind(usual.depth, usual.masked, precise)
-        return self._sessions.fetched(kind, lambda _: self._open(kind, self._weights(precise)))
+        key = _SessionKey(usual.depth, usual.masked, precise)
+        return self._sessions.fetched(key, lambda _: self._open(key, self._weights(precise)))
 
-    def run(self, wanted: Sequence[Wanted]) -> tuple[list[list[Array]], int]:
-        """Each window's outputs, which must not be written to, and how many windows had to be computed."""
+    def run(self, wanted: Sequence[WindowRequest]) -> tuple[list[list[Array]], int]:
+        """Return each window's outputs, which must not be written to, and how many windows were not in the cache."""
         keys = [(window.key, names) for window, names in wanted]
         known = {key: found for key in keys if (found := self._results.get(key))} if self._results.capacity else {}
         missing = {key: item for key, item in zip(keys, wanted, strict=True) if key not in known}
-        groups: dict[bool, list[tuple[tuple[Hashable, tuple[str, ...]], Wanted]]] = {}
+        groups: dict[bool, list[tuple[tuple[Hashable, tuple[str, ...]], WindowRequest]]] = {}
         for key, item in missing.items():
             groups.setdefault(self._needs_precision(item.window), []).append((key, item))
         size = BATCHES[-1]
@@ -135,12 +147,13 @@ class Runtime:
                     self._results.put(key, [value.copy() for value in known[key]])  # A view would keep the batch.
         return [known[key] for key in keys], len(missing)
 
-    def _needs_precision(self, window: Window) -> bool:
+    def _needs_precision(self, window: WindowInput) -> bool:
+        """Whether the window has a vector that is too long for the int8 graph."""
         if not self._longest or window.vectors is None:
             return False
         return bool(np.linalg.norm(window.vectors, axis=1).max() > self._longest)
 
-    def _compute(self, windows: Sequence[Window], names: Sequence[str], precise: bool) -> Arrays:
+    def _compute(self, windows: Sequence[WindowInput], names: Sequence[str], precise: bool) -> Arrays:
         ids = np.array([window.ids for window in windows])
         inputs = {"input_ids": ids, LEARNED: self._probe[LEARNED][-1:]}
         if vectors := [window.vectors for window in windows if window.vectors is not None]:
@@ -154,21 +167,21 @@ class Runtime:
             inputs[variants.MASK] = np.array([whole if w.mask is None else w.mask for w in windows], np.int32)
         return session.run(inputs, names)
 
-    def _open(self, kind: _Kind, weights: bytes) -> Session:
-        model = variants.edited(self._precise if kind.precise else self.model, depth=kind.depth, masked=kind.masked)
+    def _open(self, key: _SessionKey, weights: bytes) -> GraphSession:
+        model = variants.edited(self._precise if key.precise else self.model, depth=key.depth, masked=key.masked)
         if self.device.kind == "cuda":
-            session: Session = CapturedSession(model, weights, self.device, self._probe_inputs(kind.masked))
+            session: GraphSession = CapturedSession(model, weights, self.device, self._probe_inputs(key.masked))
         else:
-            session = Session(variants.with_plain_norms(model), weights, self.device)
-        self.check(session)  # The export was measured on another device, perhaps.
+            session = GraphSession(variants.with_plain_norms(model), weights, self.device)
+        self.check(session)  # The export may have been measured on another kind of device.
         return session
 
     def _probe_inputs(self, masked: bool) -> Arrays:
         inputs = {name: self._probe[name] for name in ("input_ids", LEARNED)}
         return inputs | {variants.MASK: np.ones((1, self.length), np.int32)} if masked else inputs
 
-    def check(self, session: Session) -> None:
-        """Raise unless the session gives what PyTorch gave for the export's probe."""
+    def check(self, session: GraphSession) -> None:
+        """Raise unless the session gives what PyTorch gave for the probe, a prompt that was saved at export."""
         found = session.run(self._probe_inputs(variants.MASK in session.inputs), list(session.shapes))
         if (error := relative_error(sampled(found), self._probe)) > 2 * BOUNDS[self.dtype]:
             raise TILoaderError(

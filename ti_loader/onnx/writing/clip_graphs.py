@@ -1,4 +1,4 @@
-"""The graphs of CLIP's text and vision models. Both take float32 models on the CPU."""
+"""Writes the whole graph of CLIP's text model or of its vision model, from a float32 model on the CPU."""
 
 from typing import cast
 
@@ -8,16 +8,19 @@ from torch import nn
 from transformers import CLIPTextModelWithProjection, CLIPVisionModel, CLIPVisionModelWithProjection
 
 from ti_loader.onnx.names import LEARNED, MODEL_FILE, PRECISE, hidden_state
-from ti_loader.onnx.writing.graph import Graph
-from ti_loader.onnx.writing.layers import Measured, norm, stack
+from ti_loader.onnx.writing.graph import GraphBuilder
+from ti_loader.onnx.writing.layers import Calibration, norm, stack
 from ti_loader.onnx.writing.products import affine
 from ti_loader.pipeline.models import Encoder, token_table, trunk
 
 VisionModel = CLIPVisionModel | CLIPVisionModelWithProjection
 
 
-def _tokens(graph: Graph, ids: str, table: torch.Tensor, base: int, longest: float | None) -> str:
-    """Ids from `base` on index `learned_vectors`, an input whose default is what was loaded at export."""
+def _tokens(graph: GraphBuilder, ids: str, table: torch.Tensor, base: int, longest: float | None) -> str:
+    """Write the lookup of token ids. Ids from `base` on index the input `learned_vectors`.
+
+    The default of that input is what was loaded at export.
+    """
     graph.input(LEARNED, ["rows", table.shape[1]])
     learned = graph.weight(table[base:] if len(table) > base else torch.zeros_like(table[:1]), LEARNED)
     ours = graph.add("Gather", learned, graph.add("Max", graph.add("Sub", ids, base), 0))
@@ -28,7 +31,7 @@ def _tokens(graph: Graph, ids: str, table: torch.Tensor, base: int, longest: flo
     return graph.add("Where", graph.add("Unsqueeze", is_word, [2]), words, ours)
 
 
-def _zeros_or_error(graph: Graph, vectors: str, is_word: str, longest: float) -> str:
+def _zeros_or_error(graph: GraphBuilder, vectors: str, is_word: str, longest: float) -> str:
     """Add nodes that give a zero for each position, or fail if a learned vector is longer than `longest`.
 
     ONNX has no operator that raises. So a vector that is too long indexes past the end of a list of one zero, and ONNX
@@ -41,14 +44,17 @@ def _zeros_or_error(graph: Graph, vectors: str, is_word: str, longest: float) ->
     return graph.add("Gather", [0], index, outputs=["zeros"], name=advice)
 
 
-def text(graph: Graph, encoder: Encoder, base: int, measured: Measured, longest: float | None = None) -> None:
+def text(
+    graph: GraphBuilder, encoder: Encoder, base: int, calibration: Calibration, longest: float | None = None
+) -> None:
+    """Write a text encoder. With `longest`, the graph refuses a learned vector that is longer than that."""
     inner = trunk(encoder)
     width, layers = inner.config.hidden_size, inner.encoder.layers
     ids = graph.input("input_ids", ["batch", "sequence"], TensorProto.INT64)
     tokens = _tokens(graph, ids, token_table(encoder).weight, base, longest)
     every_position = inner.embeddings.position_embedding(inner.embeddings.position_ids)
     positions = graph.add("Slice", every_position, [0], graph.add("Shape", ids, start=1), [1])
-    terms = stack(graph, inner.encoder, (tokens, positions), measured, causal=True)
+    terms = stack(graph, inner.encoder, (tokens, positions), calibration, causal=True)
     last = norm(graph, inner.final_layer_norm, terms, total=hidden_state(len(layers)), output="last_hidden_state")
     graph.output(last, ["batch", "sequence", width])
 
@@ -74,7 +80,8 @@ def image_shape(model: VisionModel) -> list[int]:
     return [embeddings.patch_embedding.in_channels, side, side]
 
 
-def vision(graph: Graph, model: VisionModel, measured: Measured) -> None:
+def vision(graph: GraphBuilder, model: VisionModel, calibration: Calibration) -> None:
+    """Write an image encoder."""
     inner = _without_projection(model)
     config, embeddings = inner.config, inner.embeddings
     pixels = graph.input("pixel_values", ["batch", *image_shape(model)])
@@ -84,7 +91,7 @@ def vision(graph: Graph, model: VisionModel, measured: Measured) -> None:
     positions[0, 0] += embeddings.class_embedding  # The class token is a position whose patch is zero.
     terms = graph.add("Pad", patches, [0, 1, 0, 0, 0, 0]), positions
     first = norm(graph, inner.pre_layrnorm, terms, output=hidden_state(0))
-    value, residual, bias = stack(graph, inner.encoder, [first], measured, causal=False)
+    value, residual, bias = stack(graph, inner.encoder, [first], calibration, causal=False)
     last = graph.add("Add", graph.add("Add", value, bias), residual, outputs=["last_hidden_state"])
     graph.output(last, ["batch", embeddings.num_positions, config.hidden_size])
     pooled = norm(graph, inner.post_layernorm, [graph.add("Gather", last, 0, axis=1)], output="pooler_output")
@@ -93,5 +100,5 @@ def vision(graph: Graph, model: VisionModel, measured: Measured) -> None:
         _project(graph, pooled, model.visual_projection, "image_embeds")
 
 
-def _project(graph: Graph, pooled: str, module: nn.Linear, name: str) -> None:
+def _project(graph: GraphBuilder, pooled: str, module: nn.Linear, name: str) -> None:
     graph.output(graph.add("MatMul", pooled, affine(module)[0], outputs=[name]), ["batch", module.out_features])

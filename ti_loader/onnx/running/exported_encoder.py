@@ -1,4 +1,7 @@
-"""An exported encoder in its role: from a plan's windows to the states and the pooled vector that the role reads."""
+"""Reads from one exported text encoder what a pipeline needs of it: hidden states, and perhaps a pooled vector.
+
+The encoder's *role* in the pipeline's recipe says which outputs those are.
+"""
 
 import json
 from collections.abc import Sequence
@@ -8,8 +11,8 @@ import onnx
 
 from ti_loader.errors import TILoaderError
 from ti_loader.onnx.names import CONFIG_FILE, DATA_FILE, LEARNED, hidden_state
-from ti_loader.onnx.running.runtime import Runtime
 from ti_loader.onnx.running.session import Array
+from ti_loader.onnx.running.window_runner import WindowRunner
 from ti_loader.prompts.conditioning import Encoded
 from ti_loader.prompts.recipes import Role, Socket
 
@@ -20,40 +23,45 @@ def output_names(role: Role, layers: int, left_out: int) -> tuple[str, ...]:
     return tuple(name for name in (role.states and states, role.pooled) if name)
 
 
-class TextEncoder:
-    """It reads all that it needs from the export when it is made, and has one session for every `clip_skip`.
+class ExportedEncoder:
+    """An exported text encoder with its role, for use without a PyTorch model.
+
+    It reads all that it needs from the export when it is made, and one session serves every `clip_skip`.
 
     Attributes:
-        config: The settings of the PyTorch encoder.
+        config: The settings of the PyTorch encoder that was exported.
+        layers: How many layers it has.
         masked: Whether padding is hidden from attention.
         learned: The `[N, D]` rows that the token table had past the vocabulary, at export.
     """
 
-    def __init__(self, runtime: Runtime, role: Role) -> None:
-        self.runtime, self.role = runtime, role
-        config, weights = runtime.read(CONFIG_FILE), runtime.read(DATA_FILE)
+    def __init__(self, runner: WindowRunner, role: Role) -> None:
+        self.runner, self.role = runner, role
+        config, weights = runner.read(CONFIG_FILE), runner.read(DATA_FILE)
         try:
             self.config = json.loads(config)
             self.layers: int = self.config["num_hidden_layers"]
-            self.learned = _weight(runtime.model, LEARNED, weights)
-            norm = next(node for node in runtime.model.graph.node if "last_hidden_state" in node.output)
-            self._gain, self._bias = (_weight(runtime.model, name, weights) for name in norm.input[2:4])
+            self.learned = _weight(runner.model, LEARNED, weights)
+            norm = next(node for node in runner.model.graph.node if "last_hidden_state" in node.output)
+            self._gain, self._bias = (_weight(runner.model, name, weights) for name in norm.input[2:4])
         except (ValueError, LookupError, StopIteration) as error:
-            place = runtime.export.path / runtime.name
+            place = runner.export.path / runner.name
             raise TILoaderError(f"The export in {place} is damaged ({error}). Export again.") from error
         # Of the recipes only SD's heeds this setting, and only SD's reads the last layer.
         self.masked = role.states == "last" and bool(self.config.get("use_attention_mask"))
-        runtime.fix(self.names(role.layers_left_out(None)), weights, masked=self.masked)
+        runner.open_only_session(self.names(role.layers_left_out(None)), weights, masked=self.masked)
 
     @property
     def socket(self) -> Socket:
+        """The part of an embedding that this encoder takes, and its width."""
         return Socket(self.role.part, self.learned.shape[1], optional=False)
 
     def names(self, left_out: int) -> tuple[str, ...]:
+        """The outputs to ask the graph for, if the states skip the last `left_out` layers."""
         return output_names(self.role, self.layers, left_out)
 
     def encoded(self, outputs: Sequence[Sequence[Array]], left_out: int) -> Encoded:
-        """Each window's outputs, put together as new arrays."""
+        """Stack the outputs of several windows into new arrays."""
         states, *pooled = (np.array(own) for own in zip(*outputs, strict=True))
         if self.role.states == "last" and left_out:
             states = self._final_norm(states)

@@ -39,8 +39,9 @@ def load_one_other_value(pipe):
 
 def step(pipe, **options):
     weight = pipe.text_encoder.get_submodule(LAYER).weight
-    weight.grad = torch.ones_like(weight)
-    torch.optim.AdamW([weight], **options).step()
+    weight.grad = torch.zeros_like(weight)
+    weight.grad[0] = 1
+    torch.optim.Adam([weight], **options).step()
 
 
 def assert_noticed(change, prepare=lambda pipe: None):

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from ti_loader.errors import BadValueError
 from ti_loader.pipeline import changes, patches
@@ -69,7 +70,7 @@ class WeightWatcher:
     row that a call reads.
 
     Attributes:
-        had_module_replaced: Whether any module of the encoder has been given a child since the watcher was made.
+        was_touched: Whether a module has been given a child, or an optimizer has stepped a weight, since it was made.
     """
 
     def __init__(self, encoder: Encoder, base: int) -> None:
@@ -88,8 +89,8 @@ class WeightWatcher:
         self._table = token_table(encoder).weight.detach()[:base]
         self._row_sums = _row_sums(self._table)
         self._state, self._sample = self._snapshot(), torch.cat(self._views)
-        self.had_module_replaced = False
-        _WATCHERS.update(dict.fromkeys(map(id, self._modules), self))
+        self.was_touched = False
+        _WATCHERS.update(dict.fromkeys(map(id, [*self._modules, *self._weights]), self))
 
     def _snapshot(self) -> tuple[Sequence[object], ...]:
         return (
@@ -101,11 +102,7 @@ class WeightWatcher:
 
     def sees_change(self, ids: torch.Tensor) -> bool:
         """Whether anything has changed that a call with these ids would read."""
-        if (
-            self.had_module_replaced
-            or self._snapshot() != self._state
-            or not torch.equal(torch.cat(self._views), self._sample)
-        ):
+        if self.was_touched or self._snapshot() != self._state or not torch.equal(torch.cat(self._views), self._sample):
             return True
         words = ids[(ids >= 0) & (ids < len(self._table))].unique().to(self._table.device)
         return not torch.equal(_row_sums(self._table[words]), self._row_sums[words])
@@ -120,14 +117,25 @@ class WeightWatcher:
         return name
 
 
-_WATCHERS: WeakValueDictionary[int, WeightWatcher] = WeakValueDictionary()  # By the id of each module that they watch.
+_WATCHERS: WeakValueDictionary[int, WeightWatcher] = WeakValueDictionary()  # By the id of each module and weight.
 
 
 @nn.modules.module.register_module_module_registration_hook
 def _note_new_child(parent: nn.Module, _name: str, _child: nn.Module | None) -> None:
     """A LoRA that is loaded, merged and unloaded between two calls leaves the same modules, and no counted write."""
     if watcher := _WATCHERS.get(id(parent)):
-        watcher.had_module_replaced = True
+        watcher.was_touched = True
+
+
+@register_optimizer_step_post_hook
+def _note_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
+    """PyTorch does not count the writes of a fused optimizer. It does count those of a compiled step."""
+    if torch.compiler.is_compiling() or not _WATCHERS:
+        return
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if weight.grad is not None and (watcher := _WATCHERS.get(id(weight))):
+                watcher.was_touched = True
 
 
 def _row_sums(rows: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Reading an export's files, each checked against its manifest."""
+"""Reads the files of an export, and checks each against the checksum in its manifest."""
 
 import hashlib
 import os
@@ -12,15 +12,18 @@ from ti_loader.onnx.manifest import Manifest, tokenizer_of
 from ti_loader.onnx.names import INCOMING, TOKENIZER_FILES
 
 
+class DamagedFileError(TILoaderError):
+    """One of an export's files is missing, or is not what the manifest lists."""
+
+
 class ExportFolder:
-    """The export that a folder held when this was made. It gives that export's bytes or an error, never another's.
+    """A reader for the export that a folder held when this object was made.
+
+    If the folder is exported to again, a read raises an error instead of returning a file of the newer export.
 
     Attributes:
         path: The folder, as an absolute path.
-        manifest: What the export says of itself.
-
-    Example:
-        >>> graph = ExportFolder("encoder").read("text_encoder/model.onnx")
+        manifest: The contents of its `manifest.json`.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -28,7 +31,7 @@ class ExportFolder:
         self.manifest = Manifest.read(self.path)
 
     def read(self, name: str) -> bytes:
-        """The bytes of the file at this path in the folder. Raises `TILoaderError` if it is missing or damaged."""
+        """Return the bytes of the file at this path in the folder, or raise if it is missing or damaged."""
         name = PurePosixPath(name).as_posix()
         data = None
         if self.manifest.files:
@@ -44,7 +47,7 @@ class ExportFolder:
         if data and not self.manifest.files:
             return data
         found = "missing" if data is None else "damaged: its checksum is not the manifest's" if data else "empty"
-        raise TILoaderError(f"{self.path / name} is {found}. Export again, or copy the whole export again.")
+        raise DamagedFileError(f"{self.path / name} is {found}. Export again, or copy the whole export again.")
 
     @contextmanager
     def tokenizer_copy(self, model: str) -> Iterator[Path]:

@@ -1,22 +1,25 @@
-"""A model's weights: their hash, and a quick look for changes."""
+"""Hashes a text encoder's weights, and checks cheaply on each call whether they may have changed since."""
 
 import hashlib
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from ti_loader.errors import BadValueError
 from ti_loader.pipeline import changes, patches
 from ti_loader.pipeline.models import Encoder, token_table, trunk
 
-HELD_AS = (torch.float32, torch.float16, torch.bfloat16)
-_SAMPLE = 16
+HELD_AS = (torch.float32, torch.float16, torch.bfloat16)  # An export has a hash for each of these dtypes.
+_SAMPLE = 16  # How many values of each weight are compared on every call.
 
 
 def require_weights(model: nn.Module) -> None:
+    """Refuse a model whose weights cannot be read because they are offloaded."""
     if patches.is_group_offloaded(model) or any(weight.is_meta for weight in model.parameters()):
         raise BadValueError(
             f"The weights of this {type(model).__name__} are offloaded, so they cannot be exported or compared with "
@@ -24,8 +27,14 @@ def require_weights(model: nn.Module) -> None:
         )
 
 
-def _settings(encoder: Encoder, adapted: list[Any]) -> list[Any]:
-    """All that decides the result beside the weights."""
+def hash_dtype(encoder: Encoder) -> torch.dtype:
+    """The dtype to which this encoder's weights are rounded when they are compared with an export's hashes."""
+    dtype: torch.dtype = token_table(encoder).weight.dtype
+    return dtype if dtype in HELD_AS else torch.float32
+
+
+def _settings(encoder: Encoder, adapted: list[nn.Module]) -> list[object]:
+    """The settings that decide the encoder's result beside its weights: its end token and the state of its adapters."""
     return [trunk(encoder).eos_token_id, changes.adapter_settings(adapted)]
 
 
@@ -53,8 +62,16 @@ def digest(encoder: Encoder, base: int, dtype: torch.dtype) -> str:
     ).hexdigest()
 
 
-class Watch:
-    """Notices new modules, adapters and tensors, and values that changed in place, as merging a LoRA does."""
+class WeightWatcher:
+    """Notices that an encoder may have changed, without reading all of its weights.
+
+    It sees every module, adapter or tensor that is replaced, and every write in place that PyTorch counts. PyTorch does
+    not count a write through `.data`. For those it compares a sample of each weight, and the whole of each vocabulary
+    row that a call reads.
+
+    Attributes:
+        was_touched: Whether a module has been given a child, or an optimizer has stepped a weight, since it was made.
+    """
 
     def __init__(self, encoder: Encoder, base: int) -> None:
         self._encoder, self._adapted = encoder, changes.adapted_layers(encoder)
@@ -71,9 +88,11 @@ class Watch:
         ]
         self._table = token_table(encoder).weight.detach()[:base]
         self._row_sums = _row_sums(self._table)
-        self._state, self._sample = self._look(), torch.cat(self._views)
+        self._state, self._sample = self._snapshot(), torch.cat(self._views)
+        self.was_touched = False
+        _WATCHERS.update(dict.fromkeys(map(id, [*self._modules, *self._weights]), self))
 
-    def _look(self) -> tuple[list[Any], ...]:
+    def _snapshot(self) -> tuple[Sequence[object], ...]:
         return (
             [id(item) for held in self._holders for item in held.values()],
             [weight.data_ptr() for weight in self._weights],
@@ -83,7 +102,7 @@ class Watch:
 
     def sees_change(self, ids: torch.Tensor) -> bool:
         """Whether anything has changed that a call with these ids would read."""
-        if self._look() != self._state or not torch.equal(torch.cat(self._views), self._sample):
+        if self.was_touched or self._snapshot() != self._state or not torch.equal(torch.cat(self._views), self._sample):
             return True
         words = ids[(ids >= 0) & (ids < len(self._table))].unique().to(self._table.device)
         return not torch.equal(_row_sums(self._table[words]), self._row_sums[words])
@@ -98,8 +117,32 @@ class Watch:
         return name
 
 
+_WATCHERS: WeakValueDictionary[int, WeightWatcher] = WeakValueDictionary()  # By the id of each module and weight.
+
+
+@nn.modules.module.register_module_module_registration_hook
+def _note_new_child(parent: nn.Module, _name: str, _child: nn.Module | None) -> None:
+    """A LoRA that is loaded, merged and unloaded between two calls leaves the same modules, and no counted write."""
+    if watcher := _WATCHERS.get(id(parent)):
+        watcher.was_touched = True
+
+
+@register_optimizer_step_post_hook
+def _note_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
+    """PyTorch does not count the writes of a fused optimizer. It does count those of a compiled step."""
+    if torch.compiler.is_compiling() or not _WATCHERS:
+        return
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if weight.grad is not None and (watcher := _WATCHERS.get(id(weight))):
+                watcher.was_touched = True
+
+
 def _row_sums(rows: torch.Tensor) -> torch.Tensor:
-    """A checksum of each row: its bits as integers, each times a large number. That is exact in any order."""
+    """A checksum of each row: the sum of its values' bits, read as integers, each times a large random number.
+
+    Integer sums are exact in any order, so the checksum is the same whichever rows are summed together.
+    """
     bits = rows.view(torch.int16 if rows.element_size() == 2 else torch.int32)
     factors = _factors(bits.shape[1]).to(rows.device)
     return torch.cat([(some * factors).sum(1) for some in bits.split(128)])
@@ -107,8 +150,9 @@ def _row_sums(rows: torch.Tensor) -> torch.Tensor:
 
 @cache
 def _factors(count: int) -> torch.Tensor:
-    return torch.randint(1 << 62, (count,), generator=torch.Generator().manual_seed(0)) | 1
+    return torch.randint(1 << 62, (count,), generator=torch.Generator().manual_seed(0), device="cpu") | 1
 
 
 def _middle(weight: torch.Tensor) -> int:
+    """The offset at which a sample from the middle of the weight starts."""
     return max(0, weight.numel() - _SAMPLE) // 2

@@ -90,6 +90,7 @@ class WeightWatcher:
         self._row_sums = _row_sums(self._table)
         self._state, self._sample = self._snapshot(), torch.cat(self._views)
         self.was_touched = False
+        _install_hooks()
         _WATCHERS.update(dict.fromkeys(map(id, [*self._modules, *self._weights]), self))
 
     def _snapshot(self) -> tuple[Sequence[object], ...]:
@@ -120,14 +121,19 @@ class WeightWatcher:
 _WATCHERS: WeakValueDictionary[int, WeightWatcher] = WeakValueDictionary()  # By the id of each module and weight.
 
 
-@nn.modules.module.register_module_module_registration_hook
+@cache
+def _install_hooks() -> None:
+    """These hooks are for the whole process, so they are installed once, and only when an encoder is first watched."""
+    nn.modules.module.register_module_module_registration_hook(_note_new_child)
+    register_optimizer_step_post_hook(_note_step)
+
+
 def _note_new_child(parent: nn.Module, _name: str, _child: nn.Module | None) -> None:
     """A LoRA that is loaded, merged and unloaded between two calls leaves the same modules, and no counted write."""
     if watcher := _WATCHERS.get(id(parent)):
         watcher.was_touched = True
 
 
-@register_optimizer_step_post_hook
 def _note_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
     """PyTorch does not count the writes of a fused optimizer. It does count those of a compiled step."""
     if torch.compiler.is_compiling() or not _WATCHERS:

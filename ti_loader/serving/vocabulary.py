@@ -6,27 +6,24 @@ The vectors are those of embeddings that were loaded at export, and of those tha
 import json
 from collections.abc import Sequence
 
-import ml_dtypes
 import numpy as np
-import safetensors
 from tokenizers import Tokenizer
 
+from ti_loader.arrays import Array
 from ti_loader.errors import BadValueError, TILoaderError
 from ti_loader.onnx.folder import ExportFolder
 from ti_loader.onnx.manifest import tokenizer_of
 from ti_loader.onnx.names import TOKENIZER_FILES
 from ti_loader.onnx.running.exported_encoder import ExportedEncoder
-from ti_loader.onnx.running.session import Array
 from ti_loader.onnx.running.window_runner import WindowInput
 from ti_loader.prompts import saved_tokens
 from ti_loader.prompts.calls import Batch
+from ti_loader.prompts.entries import widths_of
 from ti_loader.prompts.lexicon import FIRST_PRIVATE_ID, MAX_ROWS, Entry, Lexicon
 from ti_loader.prompts.recipes import fit
 from ti_loader.prompts.words import RESERVED, Words
 from ti_loader.registry import Version
-
-_DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
-_PARTS = {"clip_g": "clip_g", "t5xxl": "t5"}  # By the keys of a registry's file. Any other key is the first CLIP's.
+from ti_loader.registry.files import embedding_of
 
 
 class ExportedVocabulary:
@@ -66,16 +63,11 @@ class ExportedVocabulary:
 
 def array_entries(encoders: Sequence[ExportedEncoder], version: Version, data: bytes) -> list[Entry]:
     """Decode a registry version's file into an entry for each encoder, with NumPy's arrays for vectors."""
-    found = {
-        _PARTS.get(key, "clip_l"): np.frombuffer(part["data"], _DTYPES[part["dtype"]]).reshape(part["shape"])
-        for key, part in safetensors.deserialize(data)
-    }
-    parts, trigger = dict(sorted(found.items(), key=lambda item: item[0] != "clip_l")), f"<{version.reference}>"
-    widths = {name: part.shape[1] for name, part in parts.items()}
-    entries = []
-    for encoder, index in zip(encoders, fit(trigger, widths, [own.socket for own in encoders]), strict=True):
+    embedding, trigger = embedding_of(version, data), f"<{version.reference}>"
+    sockets, entries = [own.socket for own in encoders], []
+    for encoder, index in zip(encoders, fit(trigger, widths_of(embedding), sockets), strict=True):
         with np.errstate(over="ignore"):
-            vectors = list(parts.values())[index or 0].astype(encoder.learned.dtype)
+            vectors = embedding.arrays[index or 0].astype(encoder.learned.dtype)
         if not np.isfinite(vectors).all():
             raise BadValueError(f"{trigger} holds values that overflow {vectors.dtype}. Use another version of it.")
         entries.append(Entry(trigger, trigger, vectors))

@@ -9,11 +9,12 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from ti_loader.arrays import Array
 from ti_loader.errors import TILoaderError
 from ti_loader.onnx.accuracy import BOUNDS, relative_error
 from ti_loader.onnx.names import LEARNED
 from ti_loader.onnx.running.devices import Device
-from ti_loader.onnx.running.session import Array, Arrays, GraphSession
+from ti_loader.onnx.running.session import Arrays, GraphSession
 
 BATCHES = (1, 2, 4, 8, 16, 32)
 _UNCAPTURED = -1

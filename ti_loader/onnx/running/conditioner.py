@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ti_loader.arrays import Array
 from ti_loader.errors import BadValueError
 from ti_loader.onnx.folder import ExportFolder
 from ti_loader.onnx.manifest import Manifest
 from ti_loader.onnx.running.devices import Device
 from ti_loader.onnx.running.exported_encoder import ExportedEncoder
-from ti_loader.onnx.running.session import Array, Arrays
+from ti_loader.onnx.running.session import Arrays
 from ti_loader.onnx.running.window_runner import WindowInput, WindowRequest, WindowRunner
 from ti_loader.prompts.calls import EMPTY, NEGATIVE, POSITIVE, Batch, Call, Reader, check_clip_skip, plan_call, texts_of
 from ti_loader.prompts.conditioning import conditioning

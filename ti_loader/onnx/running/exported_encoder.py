@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
+from ti_loader.arrays import Array
 from ti_loader.errors import TILoaderError
 from ti_loader.onnx.names import CONFIG_FILE, DATA_FILE, LEARNED, hidden_state
-from ti_loader.onnx.running.session import Array
 from ti_loader.onnx.running.window_runner import WindowRunner
 from ti_loader.prompts.conditioning import Encoded
 from ti_loader.prompts.recipes import Role, Socket

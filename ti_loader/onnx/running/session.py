@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime as ort
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from ti_loader.arrays import Array
 from ti_loader.errors import TILoaderError
 from ti_loader.onnx.names import DATA_FILE, SUMS_FIT
 from ti_loader.onnx.running.devices import CUDA, CUDA_NEEDS, Device
 
-Array = NDArray[Any]  # It may hold ids, or floats of the graph's type.
 Arrays = dict[str, Array]
 _DISABLED_OPTIMIZERS = ["SkipLayerNormFusion"]  # The graph has these fused wherever that is faster.
 _WITH_VNNI = {"AVX512_CLX", "AVX512_ICL", "AVX512_SPR"}  # NumPy's names for the CPUs that sum int8 in 32 bits.

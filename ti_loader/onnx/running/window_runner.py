@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import safetensors.numpy
 
+from ti_loader.arrays import Array
 from ti_loader.errors import BadValueError, TILoaderError
 from ti_loader.onnx.accuracy import BOUNDS, check_range, relative_error
 from ti_loader.onnx.folder import ExportFolder
@@ -15,7 +16,7 @@ from ti_loader.onnx.names import DATA_FILE, LEARNED, MODEL_FILE, PRECISE, PROBE_
 from ti_loader.onnx.running import variants
 from ti_loader.onnx.running.capture import BATCHES, CapturedSession
 from ti_loader.onnx.running.devices import Device
-from ti_loader.onnx.running.session import Array, Arrays, GraphSession
+from ti_loader.onnx.running.session import Arrays, GraphSession
 from ti_loader.threads.recent import Recent
 
 PROBE_POSITIONS = slice(1, None, 10)  # The positions whose outputs a probe file keeps.

@@ -12,7 +12,7 @@ $(READY): pyproject.toml constraints.txt
 demo: $(READY)
 	$(BIN)/ti-loader demo
 
-test: $(READY)
+test: $(READY) chromium
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(READY)
@@ -38,6 +38,7 @@ minio: .minio/bin/minio
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 chromium:
 	for name in "$$TI_LOADER_CHROMIUM" chromium chromium-browser google-chrome; do command -v "$$name" && exit; done; \
+	command -v apt-get || { echo 'Install Chromium or Chrome, and set TI_LOADER_CHROMIUM to its path.' >&2; exit 1; }; \
 	$(SUDO) apt-get update --quiet && $(SUDO) apt-get install --quiet --yes --no-install-recommends chromium fonts-dejavu-core
 
 bench: $(READY) minio chromium

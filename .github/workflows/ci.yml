@@ -25,7 +25,7 @@ jobs:
     runs-on: ubuntu-latest
     env:
       TI_LOADER_REQUIRE_MINIO: "1"
-      TI_LOADER_REQUIRE_CHROMIUM: "1"
+      TI_LOADER_REQUIRE_T5: "1"
     steps:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6

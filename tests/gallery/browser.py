@@ -3,9 +3,9 @@
 import os
 import shutil
 
-CHROMIUM = os.environ.get("TI_LOADER_CHROMIUM") or next(
-    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-)
+_NAMED = os.environ.get("TI_LOADER_CHROMIUM")
+_NAMES = [_NAMED] if _NAMED else ["chromium", "chromium-browser", "google-chrome"]
+CHROMIUM = next(filter(None, map(shutil.which, _NAMES)), None)
 DESKTOP = {"viewport": {"width": 1280, "height": 800}}
 PHONE = {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True}
 

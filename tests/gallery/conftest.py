@@ -6,13 +6,13 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from tests.gallery.browser import CHROMIUM, DESKTOP, launch
-from tests.support.environment import require
 
 
 @pytest.fixture(scope="module")
 def browser():
     """Playwright keeps an event loop running in this thread, so it must end before other modules' tests begin."""
-    require(CHROMIUM, "Chromium")
+    if not CHROMIUM:
+        pytest.fail("Chromium is missing. Run `make chromium`, or set TI_LOADER_CHROMIUM to its path.", pytrace=False)
     with sync_playwright() as playwright:
         yield launch(playwright)
 

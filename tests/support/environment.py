@@ -12,11 +12,11 @@ needs_shared = pytest.mark.skipif(
 )
 
 
-def require(path, program):
-    """Skip a test whose program was not found, or fail it where CI has said that the program must be there."""
-    if not path:
-        reason = f"{program} is not installed; `make {program.lower()}` installs it"
-        pytest.fail(reason) if os.environ.get(f"TI_LOADER_REQUIRE_{program.upper()}") else pytest.skip(reason)
+def skip_unless_required(name, reason):
+    """Skip a test because something is missing. It fails instead if `TI_LOADER_REQUIRE_<name>` is set, as in CI."""
+    if os.environ.get(f"TI_LOADER_REQUIRE_{name}"):
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
 
 
 def isolate():

@@ -6,7 +6,7 @@ from functools import cache
 import boto3
 import pytest
 
-from tests.support.environment import require
+from tests.support.environment import skip_unless_required
 from tests.support.servers import MINIO, Proxy, minio_server, moto_server
 
 
@@ -47,7 +47,8 @@ def moto_endpoint():
 
 @pytest.fixture(scope="session")
 def minio_endpoint():
-    require(MINIO, "MinIO")
+    if not MINIO:
+        skip_unless_required("MINIO", "MinIO is not installed. Run `make minio`.")
     with minio_server() as endpoint:
         yield endpoint
 

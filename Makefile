@@ -12,7 +12,9 @@ $(READY): pyproject.toml constraints.txt
 demo: $(READY)
 	$(BIN)/ti-loader demo
 
-test: $(READY) chromium
+# Where Chromium cannot be installed, the other tests still run.
+test: $(READY)
+	-$(MAKE) --no-print-directory chromium
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(READY)

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from tests.pipeline.test_requests import holds
+from tests.support.environment import skip_unless_required
 from tests.support.files import write
 from tests.support.models import pipeline, vectors
 from tests.support.oracle import assert_same, encode, refused, stock
@@ -207,7 +208,7 @@ def t5_small():
         tokenizer = transformers.T5Tokenizer.from_pretrained("google-t5/t5-small")
         encoder = transformers.T5EncoderModel.from_pretrained("google-t5/t5-small")
     except OSError:
-        pytest.skip("needs the checkpoint google-t5/t5-small")
+        skip_unless_required("T5", "The checkpoint google-t5/t5-small could not be downloaded.")
     return {"tokenizer_2": tokenizer, "text_encoder_2": encoder}
 
 

@@ -172,17 +172,19 @@ def test_an_unclosed_quote_is_refused_with_its_line(rest, tmp_path):
 
 
 PEAK = """
-import sys, psutil
+import os, resource, sys, psutil
+if os.fork():  # A new program inherits the peak of the process that started it, and a forked child does not.
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
 from tests.support.models import tokenizer
 from ti_loader.training import ImageTextDataset
 tok, before = tokenizer(), psutil.Process().memory_info().rss
 data = ImageTextDataset(sys.argv[1], tok, "<x>")
 data[0], data[39]
-print(len(data), int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024 - before)
+peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+print(len(data), peak - before)
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_forty_large_photos_take_little_memory(tmp_path):
     exif, photo = Image.Exif(), Image.effect_noise((60, 40), 64).convert("RGB").resize((6000, 4000), 0)
     exif[0x0112] = 6

@@ -1,9 +1,11 @@
+import copy
 import cProfile
 import gc
 import subprocess
 import sys
 import tracemalloc
 
+import diffusers
 import pytest
 import torch
 from diffusers import DDPMPipeline, StableDiffusionPipeline
@@ -11,7 +13,7 @@ from diffusers import DDPMPipeline, StableDiffusionPipeline
 from tests.support import models
 from tests.support.files import a1111, write
 from tests.support.models import pipeline, vectors
-from tests.support.oracle import assert_reads, assert_same, encode, picture, refused, spliced, stock
+from tests.support.oracle import assert_reads, assert_same, encode, expected, picture, refused, spliced, stock
 from ti_loader import Embedding, TextualInversionLoaderMixin, TILoaderError, attach
 
 
@@ -97,6 +99,28 @@ def test_a_checkpoints_own_tokens_stay():
     assert_reads(pipe, "<own>", vectors(2))
     with refused(pipe, "already in CLIP's vocabulary"):
         pipe.add_textual_inversion_embedding("<own>", vectors(1))
+
+
+def test_old_ids_are_still_refused_after_their_rows_are_reused(pipe, tmp_path):
+    def ids_of(prompt):
+        return pipe.tokenizer(prompt, padding="max_length", return_tensors="pt").input_ids
+
+    pipe.add_textual_inversion_embedding("<old>", vectors(2))
+    old, new = ids_of("<old>"), vectors(2, seed=1)
+    size = len(pipe.tokenizer)
+    pipe.unload_textual_inversion_embeddings()
+    pipe.load_textual_inversion_embeddings({"<filler>": vectors(1022, seed=2), "<new>": new})
+    assert_same(pipe.text_encoder.get_input_embeddings().weight[old[0, 1:3]], new)
+    for owner in (pipe, copy.deepcopy(pipe)):
+        with refused(owner, "was unloaded"):
+            owner.text_encoder(old)
+    assert len(pipe.tokenizer) == size
+    assert_same(pipe.text_encoder(ids_of("<new>"))[0], expected(new)[0])
+    pipe.save_pretrained(tmp_path / "all")
+    assert_reads(diffusers.DiffusionPipeline.from_pretrained(tmp_path / "all"), "<new>", new)
+    pipe.tokenizer.save_pretrained(tmp_path / "tokenizer")
+    pipe.tokenizer = type(pipe.tokenizer).from_pretrained(tmp_path / "tokenizer")
+    assert_reads(pipe, "<new>", new)
 
 
 def test_the_ids_of_an_unloaded_embedding_are_refused(pipe):

@@ -126,12 +126,15 @@ def test_sd3_without_t5():
     assert_same(encode(pipe, "<x> cat", "dog")[::2], expected(pair(2), "cat", pipe=plain, negative="dog")[::2])
 
 
-def test_a_sibling_that_is_not_attached_cuts_nothing(pipe):
+def test_a_sibling_cuts_nothing(pipe):
     sibling = diffusers.StableDiffusionImg2ImgPipeline.from_pipe(pipe)
-    for prompts in (["negx cat", None], ["cat", "negx cat"], [["negx", WORDS + "cat"], None]):
+    assert_same(encode(sibling, "negx cat")[0], windows([FULL], ["cat"]))
+
+
+def test_a_tokenizer_that_is_called_directly_cuts_nothing(pipe):
+    for prompts in ("negx cat", ["negx", WORDS + "cat"]):
         with pytest.raises(TILoaderError, match="attach"):
-            encode(sibling, *prompts)
-    assert_same(encode(attach(sibling), "negx cat")[0], windows([FULL], ["cat"]))
+            pipe.tokenizer(prompts, padding="max_length", truncation=True, return_tensors="pt")
 
 
 def test_an_unknown_kind_of_pipeline_has_one_window():

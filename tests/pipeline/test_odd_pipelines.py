@@ -16,9 +16,11 @@ from ti_loader import Registry, attach
 A = vectors(3)
 
 
-def test_a_siblings_saved_folder_opens_in_a_new_process(pipe, tmp_path):
+def test_a_folder_that_names_ti_loaders_tokenizer_opens_in_a_new_process(pipe, tmp_path):
     pipe.add_textual_inversion_embedding("<a>", A)
-    diffusers.StableDiffusionImg2ImgPipeline.from_pipe(pipe).save_pretrained(tmp_path)
+    pipe.register_modules(tokenizer=pipe.tokenizer)  # This puts the tokenizer's present class into the config.
+    diffusers.DiffusionPipeline.save_pretrained(pipe, tmp_path)
+    assert "ti_loader.tokenizer" in (tmp_path / "model_index.json").read_text()
     code = (
         "import sys, diffusers; from ti_loader import attach; "
         "print(list(attach(diffusers.DiffusionPipeline.from_pretrained(sys.argv[1])).textual_inversions))"
@@ -137,7 +139,7 @@ def test_flux_with_true_guidance_cuts_neither_side(sides):
         picture(pipe, sides[0], max_sequence_length=100, **options)
 
 
-def test_a_siblings_encode_in_flight_keeps_its_vectors(pipe):
+def test_a_stock_encode_in_flight_keeps_its_vectors(pipe):
     pipe.add_textual_inversion_embedding("<a>", A)
 
     def swap(*_):
@@ -145,7 +147,8 @@ def test_a_siblings_encode_in_flight_keeps_its_vectors(pipe):
         pipe.add_textual_inversion_embedding("<b>", vectors(1024, seed=1))
 
     with pipe.text_encoder.register_forward_pre_hook(swap):
-        assert_reads(diffusers.StableDiffusionImg2ImgPipeline.from_pipe(pipe), "<a>", A)
+        found, _ = diffusers.StableDiffusionPipeline.encode_prompt(pipe, "<a>", "cpu", 1, False)
+    assert_same(found, expected(A)[0])
 
 
 def test_an_encoder_that_was_compiled_and_run_before_attach():

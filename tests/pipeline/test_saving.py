@@ -80,10 +80,11 @@ def test_saving_under_group_offload(pipe, tmp_path):
     assert_reads(reopened(pipe, tmp_path), "<a>", vectors(3))
 
 
-def test_a_sibling_that_was_never_attached_saves_what_it_fires(pipe, tmp_path):
+def test_diffusers_own_save_pretrained_saves_what_the_pipeline_fires(pipe, tmp_path):
     pipe.load_textual_inversion_embeddings({"<gone>": vectors(2, seed=1), "<a>": vectors(3)})
     pipe.unload_textual_inversion_embeddings("<gone>")
-    plain = reopened(diffusers.StableDiffusionImg2ImgPipeline.from_pipe(pipe), tmp_path)
+    diffusers.DiffusionPipeline.save_pretrained(pipe, tmp_path)
+    plain = diffusers.DiffusionPipeline.from_pretrained(tmp_path)
     assert_same(encode(plain, "<a> <gone>"), encode(pipe, "<a> <gone>"))
     assert_reads(attach(plain), "<a>", vectors(3))
     saved = safetensors.torch.load_file(tmp_path / "text_encoder" / "model.safetensors")

@@ -204,7 +204,7 @@ def test_triggers_need_no_private_method_of_the_tokenizer(pipe, monkeypatch):
     pipe.add_textual_inversion_embedding("<x>", A)
     monkeypatch.setattr(type(pipe.tokenizer), "_encode_plus", CLIPTokenizer._encode_plus)
     assert_reads(pipe, "<x>", A)
-    assert_reads(diffusers.StableDiffusionPipeline.from_pipe(pipe), "<x>", A)
+    assert_same(diffusers.StableDiffusionPipeline.encode_prompt(pipe, "<x>", "cpu", 1, False)[0], expected(A)[0])
 
 
 def test_a_tokenizer_that_loses_a_triggers_tokens_raises(pipe):

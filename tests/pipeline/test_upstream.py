@@ -28,6 +28,16 @@ def test_from_pipe_shares_the_tokenizer_and_knows_a_class_by_its_name():
         diffusers.AutoPipelineForImage2Image.from_pipe(pipeline(cls=Mine))
 
 
+def test_from_pipe_builds_a_stock_class_and_sets_each_component_as_an_attribute(monkeypatch):
+    names, set_attribute = [], diffusers.DiffusionPipeline.__setattr__
+    source = pipeline()
+    monkeypatch.setattr(
+        diffusers.DiffusionPipeline, "__setattr__", lambda *call: names.append(call[1]) or set_attribute(*call)
+    )
+    assert type(diffusers.AutoPipelineForImage2Image.from_pipe(source)) is diffusers.StableDiffusionImg2ImgPipeline
+    assert "tokenizer" in names
+
+
 def test_the_rust_tokenizer_is_a_private_attribute_with_no_setter():
     tokenizer = models.tokenizer()
     assert tokenizer.backend_tokenizer is tokenizer._tokenizer

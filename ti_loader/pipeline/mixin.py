@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 from ti_loader.embedding import Embedding, Vectors
 from ti_loader.errors import BadValueError
-from ti_loader.pipeline import explaining, loading, patches, requests, scopes, stock, subclasses
+from ti_loader.pipeline import explaining, loading, patches, requests, scopes, siblings, stock, subclasses
 from ti_loader.pipeline.loading import LoadReport
 from ti_loader.pipeline.slots import Slot, find_slots, require_slots
 from ti_loader.prompts.explanation import Explanation
@@ -33,6 +33,7 @@ class TextualInversionLoaderMixin(stock.StockMethods):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         subclasses.install(cls)
+        siblings.attach_future_siblings(_add_mixin)
 
     def load_textual_inversion_embeddings(
         self,
@@ -282,6 +283,11 @@ def _attached_class(base: type) -> type:
     return type(base.__name__, (TextualInversionLoaderMixin, base), {"__reduce__": reduce})
 
 
+def _add_mixin(pipe: object) -> None:
+    if not isinstance(pipe, TextualInversionLoaderMixin):
+        patches.change_class(pipe, _attached_class(cast(type, type(pipe))))
+
+
 def attach(pipeline: Any) -> Any:
     """Give an existing pipeline the methods of `TextualInversionLoaderMixin`, in place, and return it.
 
@@ -301,5 +307,6 @@ def attach(pipeline: Any) -> Any:
         raise BadValueError(f"attach takes a pipeline with a tokenizer, and this {type(pipeline).__name__} has none.")
     find_slots(pipeline)
     if not isinstance(pipeline, TextualInversionLoaderMixin):
-        patches.change_class(pipeline, _attached_class(cast(type, type(pipeline))))
+        for pipe in (pipeline, *siblings.existing_siblings(pipeline)):
+            _add_mixin(pipe)
     return pipeline

@@ -5,11 +5,12 @@ Each says why it is needed. tests/pipeline/test_upstream.py fails when one of th
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial, wraps
 from typing import Any, TypeVar
 
 import torch
+from diffusers import DiffusionPipeline
 from diffusers.loaders import TextualInversionLoaderMixin as StockLoader
 from diffusers.loaders.lora_base import _fetch_state_dict
 from diffusers.utils.state_dict_utils import _TorchStateDict
@@ -57,6 +58,22 @@ def answer_to_stock_name(cls: type, stock: type) -> None:
     name = _NameOfBoth(cls.__name__)
     name.stock = stock.__name__
     cls.__name__ = name
+
+
+def watch_components(names: Collection[str], callback: Callable[[DiffusionPipeline, object], None]) -> None:
+    """Call `callback(pipe, component)` whenever any pipeline in this process is given a component of these names.
+
+    `from_pipe` tells the source pipeline nothing about the new one, so this is the only way to learn of it.
+    """
+    stock = DiffusionPipeline.__setattr__
+
+    @wraps(stock)
+    def set_attribute(pipe: DiffusionPipeline, name: str, value: object) -> None:
+        stock(pipe, name, value)
+        if name in names:
+            callback(pipe, value)
+
+    DiffusionPipeline.__setattr__ = set_attribute  # type: ignore[method-assign,assignment]
 
 
 def shallow_twin(instance: T, cls: type | None = None) -> T:

@@ -61,6 +61,8 @@ def place(encoder: Encoder, entries: Sequence[Entry]) -> None:
     for entry in entries:
         entry.table_ids = entry.table_ids or table.take(len(entry.rows))
         table.rows.update(dict.fromkeys(entry.table_ids, entry))
+        if not table.reused.isdisjoint(entry.table_ids):  # A forked DataLoader worker will give its private ids.
+            table.lend(entry)
     _copy(encoder, entries)
 
 
@@ -105,6 +107,16 @@ def read(encoder: Encoder, ids: torch.Tensor) -> torch.Tensor:
     index = torch.tensor(places, dtype=torch.int64)
     rows = _read_table(encoder, ids.index_fill(0, index, 0))
     return rows.index_copy(0, index, torch.stack(vectors).to(rows)) if places else rows
+
+
+def read_rows(encoder: Encoder, rows: Sequence[int]) -> torch.Tensor:
+    """The `[N, D]` vectors that belong in these rows of the token table now, even where a row's id is refused."""
+    table, ids = Table.of(encoder), list(rows)
+    for place, row in enumerate(rows):
+        if row in table.reused and (entry := table.rows[row]):
+            table.lend(entry)
+            ids[place] = entry.private_id + entry.table_ids.index(row)
+    return read(encoder, torch.tensor(ids))
 
 
 def _read_table(encoder: Encoder, ids: torch.Tensor) -> torch.Tensor:

@@ -26,7 +26,8 @@ def saved_rows(slot: Slot, ids: Sequence[int]) -> torch.Tensor:
     }
     empty = [row for row, token in enumerate(ids) if token not in loaded and (token in table.rows or token >= size)]
     index = torch.tensor(empty, dtype=torch.int64)
-    return rows.read(slot.encoder, torch.tensor(ids).index_fill_(0, index, 0)).index_fill_(0, index, 0)
+    readable = torch.tensor(ids).index_fill_(0, index, 0).tolist()
+    return rows.read_rows(slot.encoder, readable).index_fill_(0, index, 0)
 
 
 def _with_table(encoder: Encoder, weight: torch.Tensor) -> Encoder:

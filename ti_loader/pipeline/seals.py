@@ -74,7 +74,7 @@ def _check_rows(tokenizer: Any, encoder: Encoder, note: Mapping[str, Any]) -> No
         ids = named.get(trigger, sealed["ids"])
         if max(ids) >= size:
             continue  # Pairing refuses a trigger that has no rows.
-        matches = _checksum(rows.read(encoder, torch.tensor(ids))) in sealed["checksums"]
+        matches = _checksum(rows.read_rows(encoder, ids)) in sealed["checksums"]
         if trigger in named and not matches:
             raise BadValueError(
                 f"The tokenizer was saved with the embedding {trigger!r}, but this text encoder has other vectors "

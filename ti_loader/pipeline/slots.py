@@ -14,7 +14,7 @@ from ti_loader.pipeline import patches, rows, seals
 from ti_loader.pipeline.models import Encoder, kind_of, token_table, trunk, unwrapped
 from ti_loader.pipeline.table import Table, check_fit
 from ti_loader.pipeline.tokenizer import MultiTokenMixin, adopt
-from ti_loader.pipeline.vocabulary import LOCK, Vocabulary, added_tokens, reserve, words_of
+from ti_loader.pipeline.vocabulary import LOCK, Vocabulary, added_tokens, is_paired, reserve, words_of
 from ti_loader.prompts.lexicon import Entry, new_private_id
 from ti_loader.prompts.recipes import Recipe, Role, Socket, recipe_for
 from ti_loader.prompts.words import Words
@@ -65,7 +65,7 @@ def find_slots(pipe: object) -> list[Slot]:
                 found[suffix] = tokenizer, encoder
     others = any(getattr(pipe, f"text_encoder{suffix}", None) is not None for suffix in SUFFIXES if suffix not in found)
     recipe = recipe_for({suffix: kind_of(encoder) for suffix, (_, encoder) in found.items()}, has_others=others)
-    is_new = not any(isinstance(own, MultiTokenMixin) and Vocabulary.of(own).table for own, _ in found.values())
+    is_new = not any(is_paired(own) for own, _ in found.values())
     if is_new:
         seals.check(found)
     slots = [pair(recipe, role, *found[role.suffix]) for role in recipe.roles if role.suffix in found]
@@ -173,7 +173,7 @@ def _read_saved(slot: Slot, saved: Sequence[Entry]) -> list[Entry]:
             f"The tokenizer was saved with the embedding {saved[-1].trigger!r}, but this text encoder does "
             "not hold its vectors. Use the text encoder that was saved with it, or a fresh tokenizer."
         )
-    parts, entries = rows.read(slot.encoder, torch.tensor(ids)).split([len(entry.rows) for entry in saved]), []
+    parts, entries = rows.read_rows(slot.encoder, ids).split([len(entry.rows) for entry in saved]), []
     for entry, part in zip(saved, parts, strict=True):
         if (owner := slot.table.rows.get(entry.table_ids[0])) and owner.key != entry.key:
             raise BadValueError(

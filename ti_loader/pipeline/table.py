@@ -27,6 +27,9 @@ class Table:
     Attributes:
         rows: For each row of the token table that ti_loader owns, the entry that has it, or None.
         free: The rows with no entry, the longest unused first.
+        handed_out: The rows whose ids a tokenizer has given to a caller, who may have kept them.
+        reused: The handed-out rows that have since gone to another entry. Their ids stay refused, so that kept ids
+            never mean another embedding. The tokenizer gives the new entry's private ids instead.
         start: No row before this one was added by ti_loader.
         end: No row from this one on is ti_loader's.
         lent: Entries by private id. Whoever made the ids keeps the entry alive, and then it is forgotten here.
@@ -39,12 +42,14 @@ class Table:
     def __init__(self) -> None:
         self.rows: dict[int, Entry | None] = {}
         self.free: deque[int] = deque()
+        self.handed_out: set[int] = set()
+        self.reused: set[int] = set()
         self.start, self.end = FIRST_PRIVATE_ID, 0
         self.bundled: dict[str, dict[str, int]] = {}
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("rows", "free", "start", "end", "bundled")}
+        return {name: vars(self)[name] for name in ("rows", "free", "handed_out", "reused", "start", "end", "bundled")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -93,7 +98,15 @@ class Table:
         while len(taken) < count:
             row = self.free.popleft()
             (self.free if row in held else taken).append(row)
+        self.reused |= self.handed_out.intersection(taken)
         return tuple(taken)
+
+    def hand_out(self, entry: Entry) -> bool:
+        """Whether a caller may be given the ids of this entry's rows. If so, they are recorded as handed out."""
+        if not self.holds(entry) or not self.reused.isdisjoint(entry.table_ids):
+            return False
+        self.handed_out.update(entry.table_ids)
+        return True
 
     def lend(self, entry: Entry) -> None:
         """Answer for the entry's private ids, for as long as it lives."""
@@ -104,6 +117,8 @@ class Table:
         if token >= FIRST_PRIVATE_ID:
             entry, row = self.lent.get(token - token % MAX_ROWS), token % MAX_ROWS
             return (entry, row) if entry and row in entry.rows else None
+        if token in self.reused:
+            return None
         entry = self.rows.get(token) or (self.held_rows().get(token) if self.retired else None)
         return (entry, entry.table_ids.index(token)) if entry else None
 

@@ -53,7 +53,7 @@ class Vocabulary:
         return vars(self) | {"cache": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"saved_note": {}} | state)
+        vars(self).update(state)
         if self.table:
             self.table.in_use = True
 
@@ -91,7 +91,7 @@ class Vocabulary:
 
     def ids_of(self, entry: Entry, rows: Sequence[int]) -> list[int]:
         """The ids to hand to other tools: rows of the token table if the entry has them, or else private ids."""
-        if entry.vectors is None or self.table is None or self.table.holds(entry):
+        if entry.vectors is None or self.table is None or self.table.hand_out(entry):
             return [entry.table_ids[row] for row in rows]
         self.table.lend(entry)
         return [entry.private_id + row for row in rows]
@@ -113,6 +113,12 @@ class Vocabulary:
                 raise
         scopes.refuse_out_of_reach(text, uses, loaded)
         return uses
+
+
+def is_paired(tokenizer: object) -> bool:
+    """Whether ti_loader has paired this tokenizer with a text encoder."""
+    vocabulary = getattr(tokenizer, "__dict__", {}).get(ATTRIBUTE)
+    return vocabulary is not None and vocabulary.table is not None
 
 
 def added_tokens(tokenizer: Any) -> dict[int, AddedToken]:

@@ -1,7 +1,7 @@
-"""The module that a saved `model_index.json` names for ti_loader's tokenizers. Saved folders need it to stay.
+"""Exports ti_loader's tokenizer classes under the module name that a saved `model_index.json` can hold.
 
-A pipeline that shares an attached tokenizer, but is not attached itself, saves this name. When diffusers opens the
-folder, it also looks here for `PreTrainedTokenizerFast`, to learn how the class is loaded.
+A pipeline that has one of these tokenizers but is not attached saves this name, so the module must stay for such
+folders to open. Diffusers also looks here for `PreTrainedTokenizerFast`, to learn how the class is loaded.
 """
 
 from transformers import PreTrainedTokenizerFast

@@ -1,6 +1,6 @@
-"""Noticing that a text encoder no longer computes what it did."""
+"""Detects changes to a text encoder's weights, adapters or hooks, after which cached results would be wrong."""
 
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 from torch import nn
@@ -8,15 +8,27 @@ from torch import nn
 from ti_loader.pipeline import patches
 from ti_loader.pipeline.table import is_own_hook
 
-_SAMPLE = 16
+if TYPE_CHECKING:
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+_SAMPLE = 16  # How many values of each weight go into a fingerprint.
 
 
-def adapted_layers(encoder: nn.Module) -> list[Any]:
-    return [module for module in encoder.modules() if "merged_adapters" in vars(module)]
+def is_adapted(layer: nn.Module) -> "TypeGuard[BaseTunerLayer]":
+    """Whether this is one of PEFT's adapter layers. The check works without PEFT installed."""
+    return "merged_adapters" in vars(layer)
 
 
-def adapter_settings(layers: list[Any]) -> list[Any]:
-    """What decides the adapters' effect beside their weights. Scaling a LoRA and back can move the last digit."""
+def adapted_layers(model: nn.Module) -> "list[BaseTunerLayer]":
+    """The layers of a model that PEFT has wrapped with an adapter, such as a LoRA."""
+    return [module for module in model.modules() if is_adapted(module)]
+
+
+def adapter_settings(layers: "list[BaseTunerLayer]") -> list[object]:
+    """Everything apart from their weights that decides what these adapter layers compute.
+
+    The scales are rounded, because scaling a LoRA and then scaling it back can change their last digit.
+    """
     return [
         (
             list(layer.active_adapters),
@@ -40,10 +52,11 @@ def hooked_module(encoder: nn.Module) -> str | None:
     return None
 
 
-def fingerprint(encoder: nn.Module) -> tuple[Any, ...] | None:
-    """A value that changes with the encoder's weights and adapters. It is None where that cannot be told.
+def fingerprint(encoder: nn.Module) -> tuple[object, ...] | None:
+    """A value that changes when the encoder's weights or adapters do, or None if a change could go unnoticed.
 
-    It has each weight's count of writes and, since merging a LoRA is not counted, a sample of its values.
+    It holds PyTorch's count of the writes to each weight. Merging a LoRA does not raise that count, so it also holds a
+    sample of each weight's values.
     """
     weights = list(encoder.parameters())
     is_plain = all(type(weight) is nn.Parameter and not (weight.is_meta or weight.is_inference()) for weight in weights)

@@ -1,30 +1,30 @@
-"""The wrapper around a pipeline's own `encode_prompt`.
+"""Wraps a pipeline's `encode_prompt`, so that prompts with triggers or weights are encoded by ti_loader.
 
-A call with no trigger and no syntax goes to the stock method untouched. Any other is planned and encoded here,
-and the stock method then gets the finished tensors, as it would from a caller who had made them.
+A call with no trigger and no syntax goes to the stock method untouched. Any other call is planned and encoded here. The
+stock method then receives the finished tensors, just as if the user had passed `prompt_embeds`.
 """
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial, wraps
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from ti_loader.errors import BadValueError
-from ti_loader.pipeline import patches, reading, unplanned
+from ti_loader.pipeline import patches, reading, without_recipe
 from ti_loader.pipeline.lora_scales import lora_scaled, lora_scales_kept
-from ti_loader.pipeline.models import execution_device
+from ti_loader.pipeline.models import Pipeline, execution_device
 from ti_loader.pipeline.slots import Slot, find_slots
 from ti_loader.prompts import calls
 from ti_loader.prompts.calls import NEGATIVE, POSITIVE, Reader
 from ti_loader.prompts.conditioning import conditioning
 from ti_loader.prompts.recipes import FLUX, Recipe
 
-Method = Callable[..., Any]
-Arguments = dict[str, Any]
+R = TypeVar("R")
+Arguments = dict[str, Any]  # The arguments of a stock method by name. Each pipeline class has its own set.
 
-# A stock method follows a recipe if it has exactly that recipe's arguments, and any of the common ones.
+# A stock method follows a recipe if its arguments, apart from those in `_COMMON`, are exactly that recipe's.
 _TEXTS = {
     "sd": ("prompt",),
     "sdxl": ("prompt", "prompt_2"),
@@ -37,15 +37,15 @@ _COMMON = {"device", "lora_scale", "clip_skip", "max_sequence_length", *_GUIDANC
 _signature = cache(inspect.signature)
 
 
-def follows(pipe: object, method: Method, recipe: Recipe) -> bool:
-    """Whether a pipeline's stock method makes the recipe's conditioning, and takes it ready-made too."""
+def follows(pipe: object, method: Callable[..., object], recipe: Recipe) -> bool:
+    """Whether a stock method computes the conditioning that this recipe describes, and also accepts it as tensors."""
     steps = (getattr(type(pipe), name, None) for name in patches.ENCODE_STEPS)
     is_stock = all(step is None or step.__module__.startswith(("diffusers.", "ti_loader.")) for step in steps)
     return is_stock and _has_arguments_of(method, recipe)
 
 
 @cache
-def _has_arguments_of(method: Method, recipe: Recipe) -> bool:
+def _has_arguments_of(method: Callable[..., object], recipe: Recipe) -> bool:
     names = list(_signature(method).parameters)[1:]
     own = {*_TEXTS.get(recipe.name, ()), "prompt_embeds"}
     own |= {"pooled_prompt_embeds"} if any(role.pooled for role in recipe.roles) else set()
@@ -53,27 +53,28 @@ def _has_arguments_of(method: Method, recipe: Recipe) -> bool:
     return recipe.name in _TEXTS and names[:1] == ["prompt"] and set(names) - _COMMON == own
 
 
-def t5_length_of(method: Method) -> int | None:
+def t5_length_of(method: Callable[..., object]) -> int | None:
     """How many positions a stock method gives T5 by default."""
     parameter = _signature(method).parameters.get("max_sequence_length")
     return parameter.default if parameter and isinstance(parameter.default, int) else None
 
 
-def wrap(stock: Method) -> Method:
+def wrap(stock: Callable[..., R]) -> Callable[..., R]:
     """Wrap a pipeline's `encode_prompt`, or that of a modular pipeline's block."""
 
     @wraps(stock)
-    def encode_prompt(pipe: Any, *args: Any, **kwargs: Any) -> Any:
+    def encode_prompt(pipe: Pipeline, *args: Any, **kwargs: Any) -> R:
         return encode(stock, pipe, *args, **kwargs)
 
     return encode_prompt
 
 
-def encode(stock: Method, pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
+def encode(stock: Callable[..., R], pipe: Pipeline, /, *args: Any, **kwargs: Any) -> R:
+    """Call a stock `encode_prompt` with these arguments, and encode the prompts here if they need it."""
     return _encode(stock, pipe, _arguments(stock, pipe, args, kwargs))
 
 
-def _arguments(method: Method, pipe: Any, args: Sequence[Any], kwargs: Arguments) -> Arguments:
+def _arguments(method: Callable[..., object], pipe: Pipeline, args: Sequence[object], kwargs: Arguments) -> Arguments:
     """Every argument of a call but the pipeline, by name."""
     bound = _signature(method).bind(pipe, *args, **kwargs)
     bound.apply_defaults()
@@ -81,8 +82,12 @@ def _arguments(method: Method, pipe: Any, args: Sequence[Any], kwargs: Arguments
     return {name: value for name, value in named if name != "kwargs"} | kwargs
 
 
-def _encode(stock: Method, pipe: Any, arguments: Arguments, windows: int | None = None) -> Any:
-    """With `windows`, the call is planned even if it has no trigger, and comes to a multiple of that many."""
+def _encode(stock: Callable[..., R], pipe: Pipeline, arguments: Arguments, windows: int | None = None) -> R:
+    """Carry out one call of `encode_prompt`.
+
+    If `windows` is given, the call is planned even if it has no trigger, and its result has a multiple of that many
+    windows.
+    """
     slots = find_slots(pipe)
     readers = reading.readers_for(slots, _texts_in(arguments), {}, t5_length=arguments.get("max_sequence_length"))
     needs_plan = any(reader.is_needed for reader in readers)
@@ -96,9 +101,9 @@ def _encode(stock: Method, pipe: Any, arguments: Arguments, windows: int | None 
             given += [windows * readers[0].length] if windows else []
             is_long = slots[0].recipe.many_windows and max(given, default=0) > readers[0].length
             if needs_plan or windows or is_long:
-                arguments = arguments | _planned(pipe, slots, readers, arguments, given)
+                arguments = arguments | _encode_by_plan(pipe, slots, readers, arguments, given)
         elif needs_plan:
-            pipe, arguments = unplanned.prepared(pipe, slots, readers, arguments)
+            pipe, arguments = without_recipe.prepare_call(pipe, slots, readers, arguments)
         if slots and slots[0].recipe.name == "sd" and arguments.get("clip_skip") is not None:
             pipe = patches.shallow_twin(pipe)
             vars(pipe)["text_encoder"] = patches.WithTextModel(pipe.text_encoder)
@@ -106,7 +111,7 @@ def _encode(stock: Method, pipe: Any, arguments: Arguments, windows: int | None 
 
 
 def _texts_in(arguments: Arguments) -> list[str]:
-    """Every text among a call's arguments, since a method with no recipe may call its prompts anything."""
+    """Every string among a call's arguments. A method with no recipe may give its prompt arguments any names."""
     items: list[object] = []
     for name, value in arguments.items():
         if name != "device":
@@ -116,10 +121,13 @@ def _texts_in(arguments: Arguments) -> list[str]:
     return [item for item in items if isinstance(item, str)]
 
 
-def _planned(
-    pipe: Any, slots: Sequence[Slot], readers: Sequence[Reader], arguments: Arguments, given: Sequence[int]
-) -> Arguments:
-    """The tensors for a call, as arguments of the stock method."""
+def _encode_by_plan(
+    pipe: Pipeline, slots: Sequence[Slot], readers: Sequence[Reader], arguments: Arguments, given: Sequence[int]
+) -> dict[str, torch.Tensor]:
+    """Plan and encode a call's prompts, and return the tensors under the stock method's argument names.
+
+    `given` holds the lengths of the states that the caller passed ready-made, which the new states must match.
+    """
     recipe, sides = slots[0].recipe, _sides(pipe, readers, arguments)
     if not sides:
         return {}
@@ -132,14 +140,14 @@ def _planned(
     results = [type(result)(*(None if part is None else part.to(device) for part in result)) for result in results]
     tensors = {name: value for name, value in conditioning(call, results, torch).items() if arguments[name] is None}
     if not recipe.many_windows:
-        return _as_for_a_transformer(pipe, tensors, arguments, has_t5=slots[-1].role.kind == "t5")
+        return _finished_for_transformer(pipe, tensors, arguments, has_t5=slots[-1].role.kind == "t5")
     for name in (f"{side}prompt_embeds" for side in (POSITIVE, NEGATIVE)):
         if (states := arguments[name]) is not None:
             tensors[name] = states.repeat(1, call.windows * readers[0].length // states.shape[1], 1)
     return tensors
 
 
-def _sides(pipe: Any, readers: Sequence[Reader], arguments: Arguments) -> dict[str, list[list[str]]]:
+def _sides(pipe: Pipeline, readers: Sequence[Reader], arguments: Arguments) -> dict[str, list[list[str]]]:
     """For each side that needs encoding, the texts of each encoder. `prompt_2` falls back to `prompt`, and so on."""
     sides, given = {}, arguments["prompt_embeds"]
     count = len(calls.texts_of(arguments["prompt"], "prompt") if given is None else given)
@@ -161,8 +169,10 @@ def _sides(pipe: Any, readers: Sequence[Reader], arguments: Arguments) -> dict[s
     return sides
 
 
-def _as_for_a_transformer(pipe: Any, tensors: Arguments, arguments: Arguments, *, has_t5: bool) -> Arguments:
-    """SD3 and Flux take given tensors as final, so the copies for each picture are made here."""
+def _finished_for_transformer(
+    pipe: Pipeline, tensors: dict[str, torch.Tensor], arguments: Arguments, *, has_t5: bool
+) -> dict[str, torch.Tensor]:
+    """Pad the tensors and repeat them for each picture, because SD3 and Flux use given tensors as they are."""
     copies = next((arguments[name] for name in _COPIES if name in arguments), 1)
     for name, value in tensors.items():
         if not has_t5 and "pooled" not in name:  # SD3 without T5 reads zeros in its place.
@@ -172,11 +182,14 @@ def _as_for_a_transformer(pipe: Any, tensors: Arguments, arguments: Arguments, *
     return tensors
 
 
-def wrap_free_noise(stock: Method, stock_encode: Method) -> Method:
-    """Wrap AnimateDiff's method that encodes the prompts and the negative prompts of its frames in two calls."""
+def wrap_free_noise(stock: Callable[..., R], stock_encode: Callable[..., object]) -> Callable[..., R]:
+    """Wrap AnimateDiff's FreeNoise method, so that the states of all its prompts have the same length.
+
+    That method encodes the frames' prompts and their negative prompts in two separate calls of `encode_prompt`.
+    """
 
     @wraps(stock)
-    def encode_frames(pipe: Any, *args: Any, **kwargs: Any) -> Any:
+    def encode_frames(pipe: Pipeline, *args: Any, **kwargs: Any) -> R:
         arguments, slots = _arguments(stock, pipe, args, kwargs), find_slots(pipe)
         readers = reading.readers_for(slots, _texts_in(arguments), {})
         if any(reader.is_needed for reader in readers):
@@ -190,15 +203,19 @@ def wrap_free_noise(stock: Method, stock_encode: Method) -> Method:
     return encode_frames
 
 
-def _encode_to_length(stock: Method, pipe: Any, windows: int, /, *args: Any, **kwargs: Any) -> Any:
+def _encode_to_length(stock: Callable[..., R], pipe: Pipeline, windows: int, /, *args: Any, **kwargs: Any) -> R:
     return _encode(stock, pipe, _arguments(stock, pipe, args, kwargs), windows)
 
 
-def wrap_two_calls(stock: Method) -> Method:
-    """Wrap Flux's `__call__`, which encodes each side in a call of its own. A trigger in one keeps the other whole."""
+def wrap_two_calls(stock: Callable[..., R]) -> Callable[..., R]:
+    """Wrap Flux's `__call__`, so that neither side is cut when the other one has a trigger.
+
+    Flux encodes the prompt and the negative prompt in separate calls of `encode_prompt`, so neither call sees both.
+    This wrapper plans both first, which raises if either would lose text.
+    """
 
     @wraps(stock)
-    def draw(pipe: Any, *args: Any, **kwargs: Any) -> Any:
+    def draw(pipe: Pipeline, *args: Any, **kwargs: Any) -> R:
         arguments, slots = _arguments(stock, pipe, args, kwargs), find_slots(pipe)
         if slots and slots[0].recipe is FLUX and arguments["true_cfg_scale"] > 1:
             readers = reading.readers_for(slots, _texts_in(arguments), {}, t5_length=arguments["max_sequence_length"])
@@ -212,11 +229,11 @@ def wrap_two_calls(stock: Method) -> Method:
     return draw
 
 
-def wrap_custom(method: Method) -> Method:
-    """Wrap an `encode_prompt` that is not diffusers' own. It runs as it is, but may be refused halfway."""
+def wrap_custom(method: Callable[..., R]) -> Callable[..., R]:
+    """Wrap a subclass's own `encode_prompt`. It runs unchanged, but its LoRA scales are restored if it raises."""
 
     @wraps(method)
-    def encode_prompt(pipe: Any, *args: Any, **kwargs: Any) -> Any:
+    def encode_prompt(pipe: Pipeline, *args: Any, **kwargs: Any) -> R:
         with lora_scales_kept(find_slots(pipe), _arguments(method, pipe, args, kwargs).get("lora_scale")):
             return method(pipe, *args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""Putting embeddings into a pipeline and taking them out. Everything is checked before anything changes."""
+"""Loads embeddings into a pipeline and unloads them. Everything is checked before anything changes."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,12 +21,19 @@ from ti_loader.sources.selection import NameTaken
 
 @dataclass(frozen=True)
 class LoadReport:
-    """What a load did.
+    """The result of a load: which embeddings were loaded, and which files were skipped or renamed.
 
     Attributes:
-        loaded: The triggers that now fire.
-        skipped: For each file of a folder or prefix that did not load, the reason. Its `counts` sum those up.
-        renamed: The triggers that files of a folder got because their own were taken, each with its file.
+        loaded: The triggers that were loaded.
+        skipped: A dict with the reason for each file of a folder or prefix that did not load. `skipped.counts` gives
+            the number of files for each kind of reason.
+        renamed: For each file of a folder whose own trigger was taken, the trigger that it got instead, with the
+            file as the value.
+
+    Example:
+        >>> report = pipe.load_textual_inversion_embeddings(["cat-toy.pt", "EasyNegative.safetensors"])
+        >>> report.loaded, len(report.skipped), report.renamed
+        (['cat-toy', 'EasyNegative'], 0, {})
     """
 
     loaded: list[str]
@@ -44,30 +51,39 @@ class LoadReport:
         return display.box(f"Loaded {len(self.loaded)} embedding(s)", *parts)
 
 
-class Advice(NamedTuple):
-    """The ways out that a method offers: of a trigger that is loaded, and of one that is a word."""
+class ClashAdvice(NamedTuple):
+    """What an error suggests when a trigger is taken. It depends on which method the user called.
+
+    Attributes:
+        loaded: The advice if an embedding with that trigger is already loaded.
+        word: The advice if the trigger is a vocabulary word. `WORD` stands for the trigger.
+    """
 
     loaded: str = "Pass allow_replacement=True to replace it, or load it as {'<other-name>': source}."
     word: str = "Load it as {'<WORD>': source}, or shadow the word with allow_replacement=True."
 
 
-BY_SOURCE = Advice()
-BY_TOKEN = Advice("Unload that one first, or pass another token.", "Pass the token '<WORD>' instead.")
-IN_LORA = Advice(
+BY_SOURCE = ClashAdvice()
+BY_TOKEN = ClashAdvice("Unload that one first, or pass another token.", "Pass the token '<WORD>' instead.")
+IN_LORA = ClashAdvice(
     "Pass allow_replacement=True to replace it, or unload that one first.",
     "Pass allow_replacement=True to shadow the word.",
 )
 
 
-class _Checker:
-    """Checks embeddings against a pipeline, and keeps the entries of each by the embedding's identity."""
+class _EmbeddingChecker:
+    """Checks that embeddings fit a pipeline's encoders and that their triggers are free.
 
-    def __init__(self, slots: Sequence[Slot], *, replace: bool, shadow: bool, advice: Advice) -> None:
+    It keeps the entries that it makes on the way in `entries`, under the `id` of each embedding.
+    """
+
+    def __init__(self, slots: Sequence[Slot], *, replace: bool, shadow: bool, advice: ClashAdvice) -> None:
         self.slots, self.replace, self.shadow, self.advice = slots, replace, shadow, advice
         self.sockets = [slot.socket for slot in slots]
         self.weights = [slot.weight if is_plain(slot.weight) else None for slot in slots]
         self.lexicons = [slot.vocabulary.lexicon for slot in slots]
-        # The words of the first kind of encoder decide. T5 has many that CLIP lacks, and reads them in one case only.
+        # If the pipeline has CLIP, only CLIP's words can clash with a trigger. T5 has many more, and unlike a trigger
+        # each of them matches only one spelling in upper and lower case.
         self.words = [slot.words for slot in slots if (slot.role.kind == "t5") == (slots[0].role.kind == "t5")]
         self.entries: dict[int, list[Entry]] = {}
 
@@ -75,6 +91,7 @@ class _Checker:
         return any(words.is_word(key) for words in self.words)
 
     def __call__(self, embedding: Embedding, named: bool) -> None:
+        """Raise if the embedding cannot be loaded. `named` is false for a file that was found in a folder."""
         try:
             entries = self.entries[id(embedding)] = entries_for(embedding, self.sockets)
         except BadValueError as error:
@@ -86,7 +103,7 @@ class _Checker:
                 check_fit(entry, weight)
         loaded = [lexicon.entries.get(entries[0].key) for lexicon in self.lexicons]
         if clash := next((old for old in loaded if old and old.rows), None):
-            # Loading a folder again is no clash with itself.
+            # When a folder is loaded again, its unchanged files do not clash with themselves.
             is_same = not named and all(old and old.embedding and old.embedding == embedding for old in loaded)
             if not self.replace and not is_same:
                 raise NameTaken(
@@ -101,23 +118,25 @@ class _Checker:
 
 
 def checked_entries(
-    slots: Sequence[Slot], reading: Reading, *, replace: bool, shadow: bool, advice: Advice = BY_SOURCE
+    slots: Sequence[Slot], reading: Reading, *, replace: bool, shadow: bool, advice: ClashAdvice = BY_SOURCE
 ) -> tuple[list[list[Entry]], LoadReport]:
-    """Check what was read, and make each slot's entries. Nothing changes.
+    """Check the embeddings that were read, and make each slot's entries for them, without changing the pipeline.
 
-    `replace` allows a trigger that is loaded already, and `shadow` one that is a vocabulary word.
+    `replace` allows a trigger that is already loaded, and `shadow` allows one that is a vocabulary word.
     """
-    checker = _Checker(slots, replace=replace, shadow=shadow, advice=advice)
+    checker = _EmbeddingChecker(slots, replace=replace, shadow=shadow, advice=advice)
     embeddings, skipped = reading.select(checker, aliases_in_use=checker.lexicons[0].others)
     entries = [[checker.entries[id(embedding)][index] for embedding in embeddings] for index in range(len(slots))]
-    for slot, own in zip(slots, entries, strict=True):  # This is no fault of a file, so none is skipped for it.
+    # A quantised table is not the fault of any file, so it fails the whole load instead of skipping files.
+    for slot, own in zip(slots, entries, strict=True):
         if any(entry.vectors is not None for entry in own):
             check_plain(slot.weight)
-    warn_of_skipped(skipped)  # Before any trigger changes, since a warning can be made to raise.
+    warn_of_skipped(skipped)  # This comes before any change, because a filter can turn a warning into an error.
     return entries, LoadReport([embedding.trigger for embedding in embeddings], skipped, _renamed(reading, embeddings))
 
 
 def _renamed(reading: Reading, chosen: Sequence[Embedding]) -> dict[str, str]:
+    """The file of each embedding that was found in a folder and got a trigger other than its own."""
     own = {item.source: {found.trigger for found in item.embeddings} for item in reading.items if not item.named}
     return {e.trigger: e.source for e in chosen if e.source and e.source in own and e.trigger not in own[e.source]}
 
@@ -127,9 +146,9 @@ def _vocabulary_name(slots: Sequence[Slot]) -> str:
 
 
 def load(
-    slots: Sequence[Slot], reading: Reading, *, replace: bool, shadow: bool, advice: Advice = BY_SOURCE
+    slots: Sequence[Slot], reading: Reading, *, replace: bool, shadow: bool, advice: ClashAdvice = BY_SOURCE
 ) -> LoadReport:
-    """Load for every user of these tokenizers. What a tenant loads gets no rows of the token table."""
+    """Load embeddings for every pipeline that shares these tokenizers. A tenant's get no rows of the token table."""
     with LOCK:
         entries, report = checked_entries(slots, reading, replace=replace, shadow=shadow, advice=advice)
         if not any(slot.vocabulary.parent for slot in slots):
@@ -141,7 +160,10 @@ def load(
 
 
 def _give_rows(slots: Sequence[Slot], entries: Sequence[Sequence[Entry]]) -> None:
-    """A replacement of the same size keeps the old rows, so ids that a DataLoader's workers know stay right."""
+    """Put new entries into the token tables, and free the rows of the entries that they replace.
+
+    A replacement of the same size keeps the old rows, so the ids that a DataLoader's workers know stay right.
+    """
     replaced: list[list[Entry]] = []
     for slot, own in zip(slots, entries, strict=True):
         loaded = slot.vocabulary.lexicon.entries
@@ -156,6 +178,7 @@ def _give_rows(slots: Sequence[Slot], entries: Sequence[Sequence[Entry]]) -> Non
 
 
 def unload(slots: Sequence[Slot], triggers: str | Iterable[str] | None) -> None:
+    """Unload these triggers, or all of them for None. If one is not loaded, this raises and unloads nothing."""
     lexicons = [slot.vocabulary.lexicon for slot in slots]
     several = isinstance(triggers, Iterable) and not isinstance(triggers, str)
     names = list(triggers) if several and triggers is not None else [triggers]
@@ -167,15 +190,15 @@ def unload(slots: Sequence[Slot], triggers: str | Iterable[str] | None) -> None:
         remove([(slot, lexicon, keys) for slot, lexicon in zip(slots, lexicons, strict=True)])
 
 
-def remove(doomed: Sequence[tuple[Slot, Lexicon, Sequence[str]]]) -> None:
+def remove(removals: Sequence[tuple[Slot, Lexicon, Sequence[str]]]) -> None:
     """Take these keys out of each lexicon, and erase their rows from its slot's token table."""
     with LOCK:
-        for slot, lexicon, keys in doomed:
+        for slot, lexicon, keys in removals:
             if is_quantised(slot.weight) and any(
                 lexicon.entries[key].table_ids for key in keys if key in lexicon.entries
             ):
                 check_plain(slot.weight)
-        for slot, lexicon, keys in doomed:
+        for slot, lexicon, keys in removals:
             rows.release(slot.encoder, [entry for key in keys if (entry := lexicon.remove(key))])
 
 
@@ -190,8 +213,8 @@ def _loaded_key(trigger: object, lexicons: Sequence[Lexicon]) -> str:
     )
 
 
-class Loaded(Mapping[str, Embedding]):
-    """A read-only view of what this thread or task sees. Triggers are looked up as CLIP reads them."""
+class LoadedEmbeddings(Mapping[str, Embedding]):
+    """A live, read-only view of the embeddings that this thread or task sees. Keys match as triggers do."""
 
     def __init__(self, slots: Sequence[Slot]) -> None:
         self._parts = [slot.role.part for slot in slots]

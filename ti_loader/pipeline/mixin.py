@@ -1,4 +1,4 @@
-"""The methods that a pipeline gains. They only delegate."""
+"""The public methods that a pipeline gains, and `attach`, which adds them. The other modules do the work."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 from ti_loader.embedding import Embedding, Vectors
 from ti_loader.errors import BadValueError
-from ti_loader.pipeline import explaining, loading, patches, requests, scopes, siblings, stock, subclasses
+from ti_loader.pipeline import explaining, loading, patches, per_request, scopes, siblings, wrappers
+from ti_loader.pipeline.diffusers_methods import DiffusersMethods
 from ti_loader.pipeline.loading import LoadReport
 from ti_loader.pipeline.slots import Slot, find_slots, require_slots
 from ti_loader.prompts.explanation import Explanation
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from boto3 import Session
 
 
-class TextualInversionLoaderMixin(stock.StockMethods):
+class TextualInversionLoaderMixin(DiffusersMethods):
     """Textual inversion for any pipeline with CLIP or T5 text encoders. List it before or after the pipeline class.
 
     Example:
@@ -32,7 +33,7 @@ class TextualInversionLoaderMixin(stock.StockMethods):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        subclasses.install(cls)
+        wrappers.install(cls)
         siblings.attach_future_siblings(_add_mixin)
 
     def load_textual_inversion_embeddings(
@@ -41,23 +42,24 @@ class TextualInversionLoaderMixin(stock.StockMethods):
         allow_replacement: bool = False,
         boto3_session: "Session | None" = None,
     ) -> LoadReport:
-        """Load embeddings into every text encoder. If it raises, nothing has changed.
+        """Load embeddings into every text encoder. If the call raises, the pipeline is unchanged.
 
         Args:
             embedding_path_dict_or_list: `{trigger: source}`, a list of sources, or one. A source is a file,
                 a folder, an `s3://` key or prefix, `hf://owner/repo[/file]`, a file's bytes, a binary file, a tensor
                 or an `Embedding`.
-            allow_replacement: Replace a loaded trigger, or shadow a vocabulary word, instead of refusing.
+            allow_replacement: Accept a trigger that is already loaded or is a vocabulary word. The new embedding
+                replaces the loaded one, or hides the word until it is unloaded.
             boto3_session: The session for S3. By default, boto3's usual settings apply.
 
         Returns:
             The triggers loaded, and the files of folders that were skipped, with the reasons.
 
         Raises:
-            BadValueError: A named source is no embedding, does not fit this model, or has a trigger that is taken.
+            BadValueError: A named source is not an embedding, does not fit this model, or has a trigger that is taken.
             NotFoundError: A named source does not exist.
-            AccessError: Its store refused the credentials.
-            UnavailableError: Its store cannot be reached.
+            AccessError: The store of a source refused the credentials.
+            UnavailableError: The store of a source cannot be reached.
 
         Example:
             >>> report = pipe.load_textual_inversion_embeddings(["cat-toy.pt", "EasyNegative.safetensors"])
@@ -106,8 +108,16 @@ class TextualInversionLoaderMixin(stock.StockMethods):
 
     @property
     def textual_inversions(self) -> Mapping[str, Embedding]:
-        """The loaded embeddings by trigger, with those of this thread's or task's scopes. Read-only."""
-        return loading.Loaded(find_slots(self))
+        """A read-only mapping of each loaded trigger to its `Embedding`.
+
+        It includes the embeddings of the scopes that are open in this thread or task.
+
+        Example:
+            >>> report = pipe.load_textual_inversion_embeddings("cat-toy.pt")
+            >>> pipe.textual_inversions["cat-toy"].encoders
+            ('clip_l',)
+        """
+        return loading.LoadedEmbeddings(find_slots(self))
 
     def with_textual_inversions(
         self,
@@ -117,15 +127,17 @@ class TextualInversionLoaderMixin(stock.StockMethods):
         allow_replacement: bool = False,
         boto3_session: "Session | None" = None,
     ) -> Self:
-        """A pipeline for one request or one customer, whose embeddings nobody else sees.
+        """Make a pipeline for one request or one customer, whose embeddings no other pipeline sees.
 
-        It has this pipeline's class and models, and its own scheduler. It also fires what this pipeline has loaded.
-        Any thread, executor or generator may use it, and its embeddings go when it is dropped.
+        The new pipeline, a *tenant*, has this pipeline's class and models, and its own scheduler. The triggers that
+        this pipeline has loaded work in it too. Any thread, executor or generator may use it, and its embeddings are
+        freed along with it.
 
         Args:
-            sources: What `load_textual_inversion_embeddings` takes. These triggers hide loaded ones of the same name.
-            registry: Where its references are looked up. By default, in this pipeline's registry.
-            allow_replacement: Shadow a vocabulary word instead of refusing.
+            sources: Its embeddings, in any form that `load_textual_inversion_embeddings` takes. Their triggers hide
+                loaded ones of the same name.
+            registry: The registry for its references, such as `<name@3>`. By default, this pipeline's.
+            allow_replacement: Accept a trigger that is a vocabulary word, and hide that word.
             boto3_session: The session for S3. By default, boto3's usual settings apply.
 
         Returns:
@@ -138,10 +150,10 @@ class TextualInversionLoaderMixin(stock.StockMethods):
             >>> tenant = pipe.with_textual_inversions({"<mine>": "cat-toy.pt"})
             >>> image = tenant("a <mine> in the snow").images[0]
         """
-        tenant = requests.tenant_of(self, require_slots(self))
+        tenant = per_request.tenant_of(self, require_slots(self))
         slots = require_slots(tenant)
         if registry is not None:
-            requests.use_registry(slots, registry, MAX_LOADED)
+            per_request.use_registry(slots, registry, MAX_LOADED)
         if sources is not None:
             loading.load(slots, _read(slots, sources, boto3_session), replace=True, shadow=allow_replacement)
         return tenant
@@ -153,11 +165,12 @@ class TextualInversionLoaderMixin(stock.StockMethods):
         """Load embeddings for one `with` block, seen by this thread or asyncio task only.
 
         A scoped trigger hides a loaded one of the same name. A vocabulary word needs `allow_replacement`.
-        A scope cannot be opened in a generator, and does not reach an executor: use `with_textual_inversions`.
+        A scope cannot be opened in a generator, and an executor's threads do not see it. For those, use
+        `with_textual_inversions`.
 
         Args:
-            sources: What `load_textual_inversion_embeddings` takes.
-            allow_replacement: Shadow a vocabulary word instead of refusing.
+            sources: The embeddings, in any form that `load_textual_inversion_embeddings` takes.
+            allow_replacement: Accept a trigger that is a vocabulary word, and hide that word.
             boto3_session: The session for S3. By default, boto3's usual settings apply.
 
         Yields:
@@ -172,7 +185,7 @@ class TextualInversionLoaderMixin(stock.StockMethods):
         """
         scopes.refuse_generator()
         slots = require_slots(self)
-        with requests.scope(slots, _read(slots, sources, boto3_session), shadow=allow_replacement) as report:
+        with per_request.scope(slots, _read(slots, sources, boto3_session), shadow=allow_replacement) as report:
             yield report
 
     def use_prompt_syntax(self, syntax: str | None) -> None:
@@ -217,16 +230,16 @@ class TextualInversionLoaderMixin(stock.StockMethods):
 
         Args:
             registry: The registry, or `None` to stop.
-            max_loaded: How many versions stay loaded. The least recently used goes first.
+            max_loaded: How many versions stay loaded. The least recently used one is unloaded first.
 
         Raises:
-            BadValueError: `registry` is no `Registry`, or `max_loaded` is less than 1.
+            BadValueError: `registry` is not a `Registry`, or `max_loaded` is less than 1.
 
         Example:
             >>> pipe.use_textual_inversion_registry(registry)
             >>> image = pipe("a <cat-toy@prod> on a beach").images[0]
         """
-        requests.use_registry(require_slots(self), registry, max_loaded)
+        per_request.use_registry(require_slots(self), registry, max_loaded)
 
     def enable_onnx_text_encoder(
         self,
@@ -236,14 +249,15 @@ class TextualInversionLoaderMixin(stock.StockMethods):
         device: str | None = None,
         cache_size: int = 64,
     ) -> None:
-        """Run the CLIP encoders on ONNX Runtime. Embeddings can still come and go.
+        """Run the CLIP encoders on ONNX Runtime. Embeddings can still be loaded and unloaded.
 
         Args:
-            folder: An export of this pipeline. Without one, it is exported to the user's cache folder.
+            folder: An export of this pipeline. Without one, the pipeline is exported to the user's cache folder.
             dtype: `"float32"`, `"float16"` or `"int8"`. By default that of `folder`; without one, float16
                 on CUDA and float32 on the CPU.
             device: `"cpu"`, `"cuda"` or `"cuda:N"`. By default, where the encoder runs now.
-            cache_size: How many windows' results are kept, such as a negative prompt's.
+            cache_size: How many encoded windows are cached, so that a repeated text, such as a negative prompt, is
+                not encoded again.
 
         Raises:
             BadValueError: The folder was exported from other weights, or in another dtype.
@@ -271,13 +285,16 @@ def _read(slots: Sequence[Slot], sources: Sources, session: "Session | None") ->
     return read_sources(sources, boto3_session=session, two_files=any(slot.role.part == "clip_g" for slot in slots))
 
 
-def _new_attached(base: type) -> Any:
+def _new_attached(base: type) -> object:
+    """An empty instance of the attached form of `base`, for pickle to fill. That class cannot be imported by name."""
     return object.__new__(_attached_class(base))
 
 
 @cache
 def _attached_class(base: type) -> type:
-    def reduce(pipe: object) -> tuple[Any, ...]:
+    """A subclass of `base` with the same name and the mixin's methods."""
+
+    def reduce(pipe: object) -> tuple[object, ...]:
         return _new_attached, (base,), vars(pipe)
 
     return type(base.__name__, (TextualInversionLoaderMixin, base), {"__reduce__": reduce})
@@ -288,17 +305,19 @@ def _add_mixin(pipe: object) -> None:
         patches.change_class(pipe, _attached_class(cast(type, type(pipe))))
 
 
-def attach(pipeline: Any) -> Any:
+def attach(pipeline: object) -> Any:
     """Give an existing pipeline the methods of `TextualInversionLoaderMixin`, in place, and return it.
+
+    Every pipeline that shares a tokenizer with it, now or later, gets the methods too, such as one from `from_pipe`.
 
     Args:
         pipeline: A diffusers pipeline with a CLIP or T5 text encoder. One that has the methods is left as it is.
 
     Returns:
-        The same object.
+        The same object. Its class is now a subclass of both its old class and the mixin.
 
     Raises:
-        BadValueError: It is no pipeline, or has no tokenizer.
+        BadValueError: The argument is not a pipeline, or has no tokenizer.
 
     Example:
         >>> pipe = attach(AutoPipelineForText2Image.from_pretrained(model))

@@ -1,22 +1,30 @@
 """Every patch to diffusers, transformers and compel, and every private attribute of theirs that ti_loader uses.
 
-Each says why it is needed. tests/pipeline/test_upstream.py fails when one of these reasons stops being true.
+Each docstring says why its patch is needed. tests/pipeline/test_upstream.py fails when a reason stops being true.
 """
 
 import copy
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial, wraps
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import torch
-from diffusers import DiffusionPipeline
 from diffusers.loaders import TextualInversionLoaderMixin as StockLoader
 from diffusers.loaders.lora_base import _fetch_state_dict
+from diffusers.pipelines.pipeline_utils import DiffusionPipeline
 from diffusers.utils.state_dict_utils import _TorchStateDict
 from tokenizers import Tokenizer
 from torch import nn
 
+if TYPE_CHECKING:
+    from diffusers.modular_pipelines.modular_pipeline import ModularPipelineBlocks
+    from transformers import CLIPTextModel
+
+    from ti_loader.pipeline.models import Encoder, Pipeline, TextTokenizer
+
+LoraSource: TypeAlias = str | os.PathLike[str] | dict[str, torch.Tensor]
 M = TypeVar("M", bound=nn.Module)
 T = TypeVar("T")
 
@@ -24,7 +32,8 @@ T = TypeVar("T")
 ENCODE_METHODS = ("encode_prompt", "_encode_prompt")
 # AnimateDiff's FreeNoise encodes the two sides in separate calls, and then needs them to be of one length.
 FREE_NOISE_METHOD = "_encode_prompt_free_noise"
-# The stock methods call these, and a plan does not. So a pipeline that overrides one is left to its stock method.
+# A stock `encode_prompt` calls these methods, and encoding from a plan would skip them. So a pipeline that overrides
+# one of them keeps using its stock `encode_prompt`.
 ENCODE_STEPS = ("maybe_convert_prompt", "_get_clip_prompt_embeds", "_get_t5_prompt_embeds")
 _LEGACY_END_TOKEN = 2
 
@@ -33,11 +42,11 @@ _LEGACY_END_TOKEN = 2
 
 
 def change_class(instance: object, cls: type) -> None:
-    """Give an object more methods in place. Every `from_pipe` sibling that shares a tokenizer then has them too."""
+    """Change an object's class in place, so that everything that already holds the object sees the new methods."""
     instance.__class__ = cls
 
 
-class _NameOfBoth(str):
+class _NameWithAlias(str):
     """A class's own name, which also equals the name of the diffusers class that it extends."""
 
     stock: str
@@ -49,13 +58,16 @@ class _NameOfBoth(str):
     def __ne__(self, other: object) -> bool:
         return not self == other
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
         return str, (str(self),)
 
 
 def answer_to_stock_name(cls: type, stock: type) -> None:
-    """`AutoPipeline.from_pipe` and `from_single_file` know a pipeline only by comparing its class's name."""
-    name = _NameOfBoth(cls.__name__)
+    """Make a subclass's name compare equal to the name of the diffusers class that it extends.
+
+    `AutoPipeline.from_pipe` and `from_single_file` recognise a pipeline only by comparing its class's name.
+    """
+    name = _NameWithAlias(cls.__name__)
     name.stock = stock.__name__
     cls.__name__ = name
 
@@ -77,14 +89,14 @@ def watch_components(names: Collection[str], callback: Callable[[DiffusionPipeli
 
 
 def shallow_twin(instance: T, cls: type | None = None) -> T:
-    """Another object with the same attributes. No constructor runs, so no config or component is touched."""
+    """A shallow copy, optionally of another class. No constructor runs, so no config or component is touched."""
     twin: T = object.__new__(cls or type(instance))
     vars(twin).update(vars(instance))
     return twin
 
 
 def shallow_modules(module: M) -> M:
-    """A copy of a module and all below it that shares every weight. Its weights and hooks can be replaced."""
+    """A copy of a module and its submodules that shares every weight. Its weights and hooks can be replaced."""
     twin = copy.copy(module)
     vars(twin).update({name: value.copy() for name, value in vars(module).items() if isinstance(value, dict)})
     twin._modules.update({name: shallow_modules(child) for name, child in module._modules.items() if child is not None})
@@ -92,10 +104,10 @@ def shallow_modules(module: M) -> M:
 
 
 def float_twin(model: M) -> M:
-    """The model in float32 on the CPU, for inference. It shares the weights that are so already."""
+    """A copy of the model for inference, in float32 on the CPU. It shares the weights that need no conversion."""
     twin = shallow_modules(model)
     for module in twin.modules():
-        for name in ("forward", "_old_forward", "_hf_hook"):  # Accelerate's offload leads these back to the original.
+        for name in ("forward", "_old_forward", "_hf_hook"):  # Under offload these refer to the original module.
             vars(module).pop(name, None)
         module.training = False
         for name, weight in list(module.named_parameters(recurse=False)):
@@ -107,12 +119,17 @@ def float_twin(model: M) -> M:
 # Tokenizers.
 
 
-def set_backend(tokenizer: Any, backend: Tokenizer) -> None:
-    """Added tokens cannot be renamed or removed, so saving and opening need a new Rust tokenizer. It has no setter."""
+def set_backend(tokenizer: "TextTokenizer", backend: Tokenizer) -> None:
+    """Replace the Rust tokenizer inside a tokenizer, for which transformers has no setter.
+
+    Saving and reopening need a new one, because added tokens cannot be renamed or removed.
+    """
     tokenizer._tokenizer = backend
 
 
-def stock_names(tokens: list[Any], states: list[Any], tokenizer: Any) -> Iterator[tuple[str, torch.Tensor]]:
+def stock_names(
+    tokens: Sequence[str | None], states: Sequence[object], tokenizer: "TextTokenizer"
+) -> Iterator[tuple[str, torch.Tensor]]:
     """The triggers and vectors that diffusers' own loader takes from these files' contents."""
     return zip(*StockLoader._retrieve_tokens_and_embeddings(tokens, states, tokenizer), strict=True)
 
@@ -120,8 +137,8 @@ def stock_names(tokens: list[Any], states: list[Any], tokenizer: Any) -> Iterato
 def is_compel_pooling() -> bool:
     """Whether compel is tokenising for SDXL's pooled vector, after it has encoded the whole prompt.
 
-    That call cuts at the first window, as the pooled vector should. Its arguments are those of a compel that is set
-    to drop the rest of a long prompt, so only the stack tells the two apart.
+    That call rightly cuts the prompt at the first window. But compel passes the same arguments when it is set to drop
+    the rest of a long prompt, so only the call stack tells the two cases apart.
     """
     frame, callers = inspect.currentframe(), set()
     while frame := frame and frame.f_back:
@@ -133,16 +150,20 @@ def is_compel_pooling() -> bool:
 # Text encoders.
 
 
-def pool_at_end_token(encoder: Any, trunk: Any, end: int) -> None:
-    """Published configs say `eos_token_id = 2`, and CLIP then pools at the largest id, which would be a trigger's."""
+def pool_at_end_token(encoder: "Encoder", trunk: "CLIPTextModel", end: int) -> None:
+    """Make CLIP take its pooled vector at the end token.
+
+    Published configs say `eos_token_id = 2`. CLIP then pools at the largest id instead, which would be a trigger's.
+    """
     if trunk.eos_token_id == _LEGACY_END_TOKEN:
         trunk.eos_token_id = trunk.config.eos_token_id = encoder.config.eos_token_id = end
 
 
-def outdate_compiled_graphs(table: Any) -> None:
-    """Make `torch.compile` trace an encoder again. It does not notice a new hook, but it does check this number.
+def outdate_compiled_graphs(table: nn.Embedding) -> None:
+    """Make `torch.compile` trace an encoder again, by changing its token table's `norm_type`.
 
-    A token table uses `norm_type` only if it has a `max_norm`, and no text encoder's has.
+    A compiled graph does not notice a new hook, but it does check that number. The change is harmless, because a table
+    uses `norm_type` only if it has a `max_norm`, and no text encoder's table has one.
     """
     if getattr(table, "max_norm", 0) is None:
         table.norm_type += 1
@@ -157,10 +178,10 @@ class WithTextModel:
     def __init__(self, encoder: nn.Module) -> None:
         self.text_model = encoder
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> object:
         return self.text_model(*args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.text_model, name)
 
 
@@ -170,14 +191,14 @@ def has_offload_hook(module: nn.Module) -> bool:
 
 
 def is_group_offloaded(model: nn.Module) -> bool:
-    """Group offload keeps its own list of the weights, and may hook a module above the one that holds them."""
+    """Whether a model is under group offload, whose hook may be on a module above the one that holds a weight."""
     return any("_diffusers_hook" in vars(module) for module in model.modules())
 
 
 def is_resizable(path: list[nn.Module]) -> bool:
     """Whether the token table at the end of this path of modules can be replaced by a longer one.
 
-    Offload hooks keep a copy of it, and an adapter has its shape.
+    It cannot if an offload hook keeps its own copy of the table, or if an adapter was made for its present shape.
     """
     table = path[-1]
     return (
@@ -188,24 +209,25 @@ def is_resizable(path: list[nn.Module]) -> bool:
     )
 
 
-def stored_weight(table: Any) -> torch.Tensor:
-    """Where a token table's values are. Sequential offload leaves a meta tensor, and keeps them in its hook."""
-    hook: Any = vars(table).get("_hf_hook")
-    return hook.weights_map["weight"] if getattr(hook, "offload", False) else table.weight.data  # type: ignore[no-any-return]
+def stored_weight(table: nn.Embedding) -> torch.Tensor:
+    """The tensor with a token table's values. Sequential offload keeps it in a hook, and leaves a meta tensor."""
+    hook = vars(table).get("_hf_hook")
+    weight: torch.Tensor = hook.weights_map["weight"] if hook and getattr(hook, "offload", False) else table.weight.data
+    return weight
 
 
-def hook_lists(module: nn.Module) -> list[dict[int, Any]]:
+def hook_lists(module: nn.Module) -> list[Mapping[int, object]]:
     """The live dicts of a module's forward hooks. PyTorch has no public way to list them."""
     return [module._forward_pre_hooks, module._forward_hooks]
 
 
-def global_hook_lists() -> list[dict[int, Any]]:
-    """The same, for the hooks that apply to every module."""
+def global_hook_lists() -> list[Mapping[int, object]]:
+    """The live dicts of the forward hooks that apply to every module."""
     return [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
 
 
-def is_transformers_hook(hook: Any) -> bool:
-    """Transformers hooks every layer the first time that it is asked for hidden states. That changes no result."""
+def is_transformers_hook(hook: object) -> bool:
+    """Whether this is one of the hooks with which transformers collects hidden states. They change no result."""
     return str(getattr(hook, "__module__", "")).startswith("transformers.")
 
 
@@ -214,7 +236,7 @@ def has_patched_forward(module: nn.Module) -> bool:
     return "forward" in vars(module) and "_old_forward" not in vars(module)
 
 
-def member_lists(module: nn.Module) -> list[dict[str, Any]]:
+def member_lists(module: nn.Module) -> list[Mapping[str, nn.Module | nn.Parameter | None]]:
     """The live dicts of a module's children and weights. Walking the public iterators on each call is too slow."""
     return [module._modules, module._parameters]
 
@@ -225,32 +247,39 @@ def write_count(weight: torch.Tensor) -> int:
 
 
 class StandIn:
-    """Answers a module's calls in its place.
+    """The base class of a callable, such as an ONNX session's wrapper, that runs whenever a module is called.
 
-    It stands where `Module.compile` puts a compiled call: offload hooks leave that alone, and copies drop it.
+    It is stored in the attribute where `Module.compile` keeps a compiled call. Offload hooks leave that attribute
+    alone, and copies of the module drop it.
+
+    Attributes:
+        replaced: The compiled call that the module had before, if any. `stand_down` puts it back.
     """
 
-    replaced: Callable[..., Any] | None = None
+    replaced: Callable[..., object] | None = None
+    __call__: Callable[..., object]
 
-    def stand_in_for(self, module: Any) -> None:
+    def stand_in_for(self, module: nn.Module) -> None:
+        """Take over the module's calls, in place of any earlier stand-in."""
         stand_down(module)
         self.replaced, module._compiled_call_impl = module._compiled_call_impl, self
         vars(module)["compile"] = partial(_compile_behind_stand_in, module)
 
 
-def call_id(module: Any) -> int:
-    """A number that changes when a stand-in or a compiled call comes or goes."""
+def call_id(module: nn.Module) -> int:
+    """A number that changes when a module gains or loses a stand-in or a compiled call."""
     return id(module._compiled_call_impl)
 
 
-def stand_down(module: Any) -> None:
+def stand_down(module: nn.Module) -> None:
+    """Remove a module's stand-in, if it has one, so that the module runs its own code again."""
     if isinstance(module._compiled_call_impl, StandIn):
         module._compiled_call_impl = module._compiled_call_impl.replaced
     vars(module).pop("compile", None)
 
 
-def _compile_behind_stand_in(module: Any, *args: Any, **kwargs: Any) -> None:
-    """`Module.compile` would push the stand-in out. What it compiles is used once the stand-in has gone."""
+def _compile_behind_stand_in(module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    """Compile a module but keep its stand-in. The compiled call is used once the stand-in has been removed."""
     stand_in = module._compiled_call_impl
     type(module).compile(module, *args, **kwargs)
     if isinstance(stand_in, StandIn):
@@ -260,7 +289,7 @@ def _compile_behind_stand_in(module: Any, *args: Any, **kwargs: Any) -> None:
 # Modular pipelines.
 
 
-def encoder_blocks(pipe: object) -> Iterator[Any]:
+def encoder_blocks(pipe: object) -> Iterator["ModularPipelineBlocks"]:
     """The blocks of a modular pipeline that encode prompts. The public `blocks` gives copies, which never run."""
     waiting = [blocks] if (blocks := vars(pipe).get("_blocks")) is not None else []
     while waiting:
@@ -274,19 +303,19 @@ def encoder_blocks(pipe: object) -> Iterator[Any]:
 
 
 class _WithMetadata(_TorchStateDict):
-    """`load_lora_weights` copies a dict, and a plain copy would lose the header that holds a LoRA's alpha."""
+    """A state dict that keeps its file's header, with the LoRA's alpha, when `load_lora_weights` copies it."""
 
     def copy(self) -> "_WithMetadata":
         return _WithMetadata(self, self.metadata)
 
 
-def lora_file(source: Any, options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+def lora_file(source: LoraSource, options: Mapping[str, object]) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     """The tensors and the header of the file that `load_lora_weights` would read. No public function gives both."""
     state = _fetch_state_dict(source, options)
     return state, state.metadata
 
 
-def lora_weights(tensors: dict[str, Any], header: dict[str, str]) -> dict[str, Any]:
+def lora_weights(tensors: dict[str, torch.Tensor], header: dict[str, str]) -> dict[str, torch.Tensor]:
     """A dict that diffusers loads as it would a file with these tensors and this header."""
     return _WithMetadata(tensors, header)
 
@@ -296,14 +325,14 @@ def header_of(state: object) -> dict[str, str]:
     return state.metadata if isinstance(state, _TorchStateDict) else {}
 
 
-def offload_restorer(pipe: Any) -> Callable[[], None]:
-    """A function that turns today's CPU offload on again, since a LoRA that fails to load leaves it off."""
+def offload_restorer(pipe: "Pipeline") -> Callable[[], None]:
+    """A function that restores the pipeline's present CPU offload. A LoRA that fails to load leaves offload off."""
     hooked = [part for part in pipe.components.values() if "_hf_hook" in getattr(part, "__dict__", ())]
     is_by_model = bool(vars(pipe).get("_all_hooks"))
 
     def restore() -> None:
         if "_offload_device" in vars(pipe) and not all("_hf_hook" in vars(part) for part in hooked):
             enable = pipe.enable_model_cpu_offload if is_by_model else pipe.enable_sequential_cpu_offload
-            enable(device=pipe._offload_device)
+            enable(device=vars(pipe)["_offload_device"])
 
     return restore

@@ -1,7 +1,7 @@
-"""Finding a call's triggers in a pipeline's tokenizers, and running its plan on the pipeline's encoders."""
+"""Finds the triggers in a call's texts, and runs the planned windows through the pipeline's text encoders."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Protocol
 
 import torch
 
@@ -19,7 +19,14 @@ from ti_loader.prompts.recipes import SD
 from ti_loader.prompts.syntax import NO_SYNTAX, Syntax, located
 from ti_loader.registry import Version
 
-MAX_BATCH = 64  # Windows in one pass of an encoder.
+MAX_BATCH = 64  # The most windows in one pass of an encoder.
+
+
+class EncoderOutput(Protocol):
+    """The part of a text encoder's output that holds its states. The pooled vector's name depends on the encoder."""
+
+    last_hidden_state: torch.Tensor
+    hidden_states: tuple[torch.Tensor, ...]
 
 
 def readers_for(
@@ -30,9 +37,10 @@ def readers_for(
     syntax: Syntax | None = None,
     t5_length: int | None = None,
 ) -> list[Reader]:
-    """What each encoder finds in each text, all as of one moment and with one version of each reference.
+    """Find the triggers in these texts, and return a `Reader` with the findings for each slot.
 
-    Those versions are put into `versions`. The syntax is by default the one that was chosen for the pipeline.
+    All slots see what was loaded at one moment, and the same version of each registry reference. Those versions are
+    recorded in `versions`. The syntax is by default the one that was chosen for the pipeline.
     """
     given = {text: expansion.typed(text) for text in texts}
     syntax = syntax or (slots[0].vocabulary.syntax if slots else NO_SYNTAX)
@@ -46,23 +54,27 @@ def readers_for(
     for slot, loaded in zip(slots, found, strict=True):
         own = slot.vocabulary
         uses = {
-            text: expansion.carried_uses(text, own) or _located(given[text], syntax, uses, slot, versions)
+            text: expansion.carried_uses(text, own) or _resolved_uses(given[text], syntax, uses, slot, versions)
             for text, uses in loaded.items()
         }
         length = t5_length if t5_length and slot.role.kind == "t5" else slot.tokenizer.model_max_length
         readers.append(Reader(slot.role, slot.words, length, syntax, uses, given))
-    _refuse_halves([reader for reader in readers if reader.role.kind != "t5"])
+    _refuse_partly_loaded([reader for reader in readers if reader.role.kind != "t5"])
     return readers
 
 
-def _located(text: str, syntax: Syntax, loaded: list[Use], slot: Slot, versions: dict[str, Version]) -> list[Use]:
+def _resolved_uses(text: str, syntax: Syntax, loaded: list[Use], slot: Slot, versions: dict[str, Version]) -> list[Use]:
+    """Add a text's registry references to the loaded triggers, and place them all in the text as it was typed."""
     own, words = slot.vocabulary, slot.words
     uses = own.resolve(syntax.unescaped(text), loaded, words, versions)
     return located(text, syntax, uses, lambda other: own.resolve(other, own.find(other), words, versions))
 
 
-def _refuse_halves(readers: Sequence[Reader]) -> None:
-    """A refiner shares only the second tokenizer, so what it loads or unloads leaves the first one behind."""
+def _refuse_partly_loaded(readers: Sequence[Reader]) -> None:
+    """Refuse an embedding for two CLIP encoders if only one of them has it.
+
+    This happens when a refiner loads or unloads one, because it shares only the base pipeline's second tokenizer.
+    """
     for reader in readers if len(readers) > 1 else ():
         for text, uses in reader.uses.items():
             wholes = {use.start: whole for use in uses if (whole := use.entry.embedding) and len(whole.vectors) > 1}
@@ -77,20 +89,21 @@ def _refuse_halves(readers: Sequence[Reader]) -> None:
 
 
 def check_clip_skip(slots: Sequence[Slot], clip_skip: object) -> None:
+    """Refuse a `clip_skip` that is out of range for these slots' CLIP encoders."""
     clips = [slot for slot in slots if slot.role.kind != "t5"]
     calls.check_clip_skip(clip_skip, {slot.role: slot.encoder.config.num_hidden_layers for slot in clips})
 
 
 def inputs_of(slot: Slot, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-    """A batch's ids and attention mask. The encoder answers for the ids for as long as the batch lives."""
+    """A batch's ids and attention mask. The encoder accepts its private ids for as long as the batch is alive."""
     for entry in {use.entry for plan in batch.plans for use in plan.uses if use.entry.vectors is not None}:
         slot.table.lend(entry)
     ids, mask = batch.framed()
     return torch.from_numpy(ids), torch.from_numpy(mask)
 
 
-def run(slot: Slot, encoder: Callable[..., Any], batch: Batch) -> Encoded:
-    """The results for each of a batch's windows. `encoder` is the pipeline's component, which may be compiled."""
+def run(slot: Slot, encoder: Callable[..., EncoderOutput], batch: Batch) -> Encoded:
+    """Encode each of a batch's windows. `encoder` is the pipeline's own component, which may be compiled."""
     if batch.side != EMPTY or _needs_gradients(slot) or not (weights := changes.fingerprint(slot.encoder)):
         return _run(slot, encoder, batch)
     # The empty prompt gives the same states for as long as the encoder stays as it is.
@@ -113,7 +126,7 @@ def _needs_gradients(slot: Slot) -> bool:
     return torch.is_grad_enabled() and any(weight.requires_grad for weight in slot.encoder.parameters())
 
 
-def _run(slot: Slot, encoder: Callable[..., Any], batch: Batch) -> Encoded:
+def _run(slot: Slot, encoder: Callable[..., EncoderOutput], batch: Batch) -> Encoded:
     ids, mask = (tensor.to(execution_device(slot.encoder)).split(MAX_BATCH) for tensor in inputs_of(slot, batch))
     parts = [read(slot, encoder, *inputs, batch.left_out) for inputs in zip(ids, mask, strict=True)]
     if len(parts) == 1:
@@ -122,17 +135,20 @@ def _run(slot: Slot, encoder: Callable[..., Any], batch: Batch) -> Encoded:
 
 
 def is_masked(slot: Slot) -> bool:
-    """Of the recipes, only SD's heeds this setting."""
+    """Whether the encoder gets an attention mask. Only the SD 1.x and 2.x pipelines heed `use_attention_mask`."""
     return slot.recipe is SD and getattr(slot.encoder.config, "use_attention_mask", False)
 
 
 def read(
-    slot: Slot, encoder: Callable[..., Any], ids: torch.Tensor, mask: torch.Tensor | None, left_out: int
+    slot: Slot, encoder: Callable[..., EncoderOutput], ids: torch.Tensor, mask: torch.Tensor | None, left_out: int
 ) -> Encoded:
-    """One pass of an encoder, and what its role reads of the result."""
+    """Run `[B, S]` ids through an encoder, and return the states and the pooled vector that its role needs.
+
+    The states are taken before the last `left_out` layers.
+    """
     role = slot.role
     # These are the arguments that the stock methods pass, since a wrapper around the encoder may take no others.
-    options: dict[str, Any] = {"attention_mask": mask if is_masked(slot) else None} if slot.recipe is SD else {}
+    options: dict[str, object] = {"attention_mask": mask if is_masked(slot) else None} if slot.recipe is SD else {}
     output = encoder(ids, **options | ({"output_hidden_states": True} if left_out else {}))
     states = None
     if role.states:

@@ -1,7 +1,10 @@
-"""The rows of a token table that loaded embeddings are copied into, for compel, saving and other tools."""
+"""Manages the rows of a token table that hold copies of the loaded embeddings' vectors.
+
+The encoder itself takes each vector from its entry (see `table.py`). The copies are for saving, and for other tools
+that read the token table.
+"""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,15 +16,16 @@ from ti_loader.pipeline.table import Table, is_plain
 from ti_loader.pipeline.vocabulary import LOCK
 from ti_loader.prompts.lexicon import Entry
 
-SPARE_ROWS = 1024
-_WRITTEN_TOGETHER = 64  # Embeddings. Joining them all would double a large load's memory.
+SPARE_ROWS = 1024  # The table grows by at least this much, so that most loads keep a compiled encoder's shapes.
+_WRITTEN_TOGETHER = 64  # Embeddings in one write. Joining them all would double a large load's memory.
 
 
 @torch.inference_mode(False)
 def grow(encoder: Encoder, needed: int, start: int) -> None:
-    """Add rows from `start` on, so that `needed` are free and some are spare.
+    """Add rows from the id `start` on, so that `needed` rows are free and some more are spare.
 
-    Where offload hooks or an adapter own the token table, the ids are handed out all the same, with no copy.
+    If offload hooks or an adapter prevent resizing the token table, the ids are given out anyway, with no rows behind
+    them.
     """
     table, module = Table.of(encoder), token_table(encoder)
     owned = len(table.rows)
@@ -36,22 +40,22 @@ def grow(encoder: Encoder, needed: int, start: int) -> None:
         set_token_table(encoder, nn.Parameter(new, module.weight.requires_grad))
         _copy(encoder, list({entry for row in range(len(old), table.end) if (entry := table.rows.get(row))}))
     own(encoder, block)
-    table.free.extendleft(reversed(block))  # Unused rows go first, so that stale ids are refused for longer.
+    table.free.extendleft(reversed(block))  # New rows are taken first, because nobody can have kept their ids.
 
 
 def _empty_like(table: torch.Tensor, rows: int) -> torch.Tensor:
-    """Room for a table of this many rows. NumPy asks for huge pages, which fill four times as fast as PyTorch's."""
+    """An uninitialised table with this many rows. NumPy's huge pages fill four times as fast as PyTorch's memory."""
     if table.device.type != "cpu":
         return table.new_empty(rows, table.shape[1])
     return torch.from_numpy(np.empty((rows, table.shape[1] * table.itemsize), np.uint8)).view(table.dtype)
 
 
 def own(encoder: Encoder, ids: Sequence[int]) -> None:
-    """Take charge of rows of the token table, also whenever the encoder's state dict is made or loaded."""
+    """Record that these rows are ti_loader's, and hook the encoder to keep them right in its state dict."""
     table = Table.of(encoder)
     if ids and not table.rows:
-        encoder.register_state_dict_pre_hook(_refresh)  # type: ignore[no-untyped-call]
-        encoder.register_load_state_dict_pre_hook(_keep_rows)  # type: ignore[no-untyped-call]
+        encoder.register_state_dict_pre_hook(_rewrite_rows)  # type: ignore[no-untyped-call]
+        encoder.register_load_state_dict_pre_hook(_keep_own_rows)  # type: ignore[no-untyped-call]
     table.own(ids)
 
 
@@ -88,6 +92,7 @@ def _erase(encoder: Encoder, ids: Sequence[int]) -> None:
 
 @torch.inference_mode()
 def _copy(encoder: Encoder, entries: Sequence[Entry]) -> None:
+    """Write these entries' vectors into their rows, where the token table has those rows."""
     weight = patches.stored_weight(token_table(encoder))
     size = weight.shape[0]
     entries = [entry for entry in entries if entry.table_ids and max(entry.table_ids) < size]
@@ -120,19 +125,21 @@ def read_rows(encoder: Encoder, rows: Sequence[int]) -> torch.Tensor:
 
 
 def _read_table(encoder: Encoder, ids: torch.Tensor) -> torch.Tensor:
+    """Look ids up in the token table itself, whatever kind of offload the encoder is under."""
     module = token_table(encoder)
     if not patches.is_group_offloaded(encoder):
         rows: torch.Tensor = module(ids if module.weight.is_meta else ids.to(module.weight.device))
         return rows.cpu()
-    # Only a forward pass makes group offload bring the weights in. Other threads' passes have longer rows.
+    # Only a forward pass makes group offload bring the weights in. The hook also sees other threads' passes, so the
+    # results are kept by sequence length, and ours is the one of length 1.
     seen: dict[int, torch.Tensor] = {}
     with module.register_forward_hook(lambda _, inputs, rows: seen.update({inputs[0].shape[1]: rows})):
         encoder.forward(ids[:, None].to(execution_device(encoder)))
     return seen[1][:, 0].cpu()
 
 
-def _refresh(encoder: Encoder, *_: object) -> None:
-    """Before `state_dict`: write the copy again. A cast on another thread can lose a write, or round it."""
+def _rewrite_rows(encoder: Encoder, *_: object) -> None:
+    """Write every row again before `state_dict` runs. A cast on another thread can lose a write, or round it."""
     table = Table.of(encoder)
     if table.rows and is_plain(token_table(encoder).weight):
         with LOCK:
@@ -140,8 +147,8 @@ def _refresh(encoder: Encoder, *_: object) -> None:
             _copy(encoder, list({entry for entry in table.rows.values() if entry}))
 
 
-def _keep_rows(encoder: Encoder, state: dict[str, Any], prefix: str, *_: object) -> None:
-    """Before `load_state_dict`: leave ti_loader's rows as they are, and take a table that lacks them."""
+def _keep_own_rows(encoder: Encoder, state: dict[str, torch.Tensor], prefix: str, *_: object) -> None:
+    """Before `load_state_dict`, put ti_loader's present rows into the incoming table, even if that is shorter."""
     table, weight = Table.of(encoder), token_table(encoder).weight
     names = [prefix + name for name, own in encoder.named_parameters(remove_duplicate=False) if own is weight]
     for name in names if table.rows and not weight.is_meta else ():

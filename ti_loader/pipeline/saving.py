@@ -1,22 +1,27 @@
-"""A pipeline as stock diffusers would hold it, for `save_pretrained`."""
+"""Prepares a pipeline for `save_pretrained`, in a form that stock diffusers can open with its embeddings."""
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import nn
 
-from ti_loader.pipeline import patches, rows, seals
+from ti_loader.pipeline import patches, rows, save_checksums
 from ti_loader.pipeline.models import Encoder, set_token_table, token_table
 from ti_loader.pipeline.slots import Slot, find_slots
 from ti_loader.pipeline.table import Table
 from ti_loader.pipeline.tokenizer import as_stock
 from ti_loader.pipeline.vocabulary import LOCK
 
+T = TypeVar("T")
+
 
 def saved_rows(slot: Slot, ids: Sequence[int]) -> torch.Tensor:
-    """The token table for a saved tokenizer whose tokens have these live ids. Rows that no trigger names are zero."""
+    """The token table to save, whose row `n` is the live table's row `ids[n]`.
+
+    Spare rows, and rows whose embedding is not this tokenizer's, are zero.
+    """
     size, table = slot.weight.shape[0], slot.table
     loaded = {
         token
@@ -44,7 +49,7 @@ def _with_table(encoder: Encoder, weight: torch.Tensor) -> Encoder:
     return twin
 
 
-def stock_twin(pipe: Any) -> Any:
+def stock_twin(pipe: T) -> T:
     """A shallow copy of the pipeline, with stock tokenizers and tables that hold just what is loaded."""
     slots = find_slots(pipe)
     twin = patches.shallow_twin(pipe)
@@ -57,5 +62,5 @@ def stock_twin(pipe: Any) -> Any:
                 table = saved_rows(slot, ids)
                 setattr(twin, slot.role.name, _with_table(slot.encoder, table))
                 changed[slot.role.suffix] = tokenizer, table
-    seals.add(changed)
+    save_checksums.add(changed)
     return twin

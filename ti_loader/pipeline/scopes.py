@@ -1,4 +1,4 @@
-"""Triggers that one thread or task alone can see, for the length of a `with` block."""
+"""Keeps track of the scopes: `with` blocks whose triggers only the current thread or task can see."""
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +18,14 @@ _ENTERING = {"__enter__", "__aenter__", "enter_context", "enter_async_context"}
 
 @dataclass(eq=False)
 class _Scope:
-    """The lexicon that is laid over each tokenizer's own, by its identity. Once ended, it has only the names."""
+    """One `textual_inversion_scope` block.
+
+    Attributes:
+        layers: The scope's lexicon for each tokenizer, under the `identity` of that tokenizer's own lexicon. Once the
+            block has ended, these keep only the triggers' names, so that a late use can be refused.
+        generator: The frame of the nearest generator among the callers of the block, if there is one.
+        ended: Whether the block has ended.
+    """
 
     layers: Mapping[object, Lexicon]
     generator: FrameType | None
@@ -26,17 +33,18 @@ class _Scope:
 
     @property
     def is_over(self) -> bool:
-        """Whether it has ended, or was opened below a generator that has since yielded and so has no caller."""
+        """Whether the block has ended, or a generator that called it has since yielded, which suspends the block."""
         return self.ended or (self.generator is not None and self.generator.f_back is None)
 
 
+# The scopes that were opened around the current thread or task, innermost first.
 _HERE: ContextVar[tuple[_Scope, ...]] = ContextVar("ti_loader_scopes", default=())
-_OPEN: set[_Scope] = set()  # In every thread and task.
+_OPEN: set[_Scope] = set()  # The scopes that are open in any thread or task.
 
 
 @contextmanager
 def opened(layers: Mapping[object, Lexicon]) -> Iterator[None]:
-    """Lay a lexicon over each tokenizer's own, for this thread or task and the tasks that it starts."""
+    """Put these lexicons in front of the tokenizers' own, for this thread or task and the tasks that it starts."""
     scope = _Scope(layers, next((frame for frame in _callers() if frame.f_code.co_flags & inspect.CO_GENERATOR), None))
     _HERE.set((scope, *_HERE.get()))
     _OPEN.add(scope)
@@ -51,6 +59,7 @@ def opened(layers: Mapping[object, Lexicon]) -> Iterator[None]:
 
 
 def _names_of(layer: Lexicon) -> Lexicon:
+    """A lexicon with the same triggers and no vectors."""
     names = Lexicon()
     for entry in layer.entries.values():
         names.add(Entry(entry.trigger, entry.key, aliases=entry.aliases, row_triggers=entry.row_triggers))
@@ -58,7 +67,7 @@ def _names_of(layer: Lexicon) -> Lexicon:
 
 
 def visible(loaded: Sequence[Lexicon]) -> list[Lexicon]:
-    """These lexicons, each after those that the scopes of this context lay over it."""
+    """The lexicons that this thread or task sees: each loaded one, preceded by those of the scopes open on it."""
     here = [scope.layers for scope in _HERE.get() if not scope.is_over]
     return [
         found for own in loaded for found in (*(layers[own.identity] for layers in here if own.identity in layers), own)
@@ -66,10 +75,11 @@ def visible(loaded: Sequence[Lexicon]) -> list[Lexicon]:
 
 
 def refuse_out_of_reach(text: str, uses: Sequence[Use], loaded: Sequence[Lexicon]) -> None:
-    """Refuse a trigger that would be read as text only because its scope does not reach this far.
+    """Refuse a trigger that would be read as plain text only because its scope does not apply here.
 
-    That is one of a scope that has ended around this task or, outside every scope, a bracketed one of another
-    thread's or task's scope. An executor's thread is the usual case.
+    There are two cases. The trigger's scope has ended, and this task was started inside it. Or no scope is open here,
+    and the trigger is in angle brackets and belongs to a scope of another thread or task. That usually happens when a
+    scope hands work to an executor.
     """
     here = [scope for scope in _HERE.get() if any(own.identity in scope.layers for own in loaded)]
     hidden = [scope for scope in here if scope.is_over]
@@ -96,9 +106,9 @@ def refuse_generator() -> None:
 
 
 def _callers() -> Iterator[FrameType]:
-    """The frames that led here, nearest first, without those that only enter a context manager.
+    """The frames of the call stack, nearest first, without those that only enter a context manager.
 
-    So a generator that `contextlib` has made into one is passed over. It yields only to its own `with` block.
+    So a generator under `@contextmanager` is passed over. It is safe, because it yields only to its own `with` block.
     """
     frame = inspect.currentframe()
     while frame:

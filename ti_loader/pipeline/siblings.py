@@ -10,11 +10,11 @@ import sys
 from collections.abc import Callable
 from functools import cache
 
-from diffusers import DiffusionPipeline
+from diffusers.pipelines.pipeline_utils import DiffusionPipeline
 
 from ti_loader.pipeline import patches
+from ti_loader.pipeline.diffusers_methods import DiffusersMethods
 from ti_loader.pipeline.slots import SUFFIXES
-from ti_loader.pipeline.stock import StockMethods
 from ti_loader.pipeline.vocabulary import is_paired
 
 TOKENIZER_NAMES = tuple(f"tokenizer{suffix}" for suffix in SUFFIXES)
@@ -40,7 +40,7 @@ def attach_future_siblings(add_mixin: Callable[[object], None]) -> None:
     def on_tokenizer(pipe: DiffusionPipeline, tokenizer: object) -> None:
         if is_paired(tokenizer):
             add_mixin(pipe)
-        elif isinstance(pipe, StockMethods):  # An attached pipeline has taken what may be a stock pipeline's tokenizer.
+        elif isinstance(pipe, DiffusersMethods):  # The tokenizer may have come from a stock pipeline.
             for sibling in existing_siblings(pipe):
                 add_mixin(sibling)
 

@@ -1,17 +1,17 @@
-"""A pipeline's text encoders, each paired with its tokenizer."""
+"""Finds a pipeline's text encoders, and pairs each with its tokenizer to make a slot."""
 
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeGuard
 
 import torch
 from transformers import CLIPTokenizer, T5Tokenizer
 
 from ti_loader.embedding import Embedding
 from ti_loader.errors import BadValueError
-from ti_loader.pipeline import patches, rows, seals
-from ti_loader.pipeline.models import Encoder, kind_of, token_table, trunk, unwrapped
+from ti_loader.pipeline import patches, rows, save_checksums
+from ti_loader.pipeline.models import Encoder, TextTokenizer, kind_of, token_table, trunk, unwrapped
 from ti_loader.pipeline.table import Table, check_fit
 from ti_loader.pipeline.tokenizer import MultiTokenMixin, adopt
 from ti_loader.pipeline.vocabulary import LOCK, Vocabulary, added_tokens, is_paired, reserve, words_of
@@ -19,7 +19,7 @@ from ti_loader.prompts.lexicon import Entry, new_private_id
 from ti_loader.prompts.recipes import Recipe, Role, Socket, recipe_for
 from ti_loader.prompts.words import Words
 
-SUFFIXES = ("", "_2", "_3")
+SUFFIXES = ("", "_2", "_3")  # As in `tokenizer`, `tokenizer_2` and `text_encoder_3`.
 
 
 @dataclass(frozen=True)
@@ -47,19 +47,20 @@ class Slot:
     @property
     def weight(self) -> torch.Tensor:
         """The weight of the token table."""
-        return token_table(self.encoder).weight  # type: ignore[no-any-return]
+        return token_table(self.encoder).weight
 
     @property
     def socket(self) -> Socket:
+        """What an embedding's part must be like to fit this encoder."""
         return Socket(self.role.part, self.weight.shape[1], any(role.kind == "t5" for role in self.recipe.roles))
 
 
 def find_slots(pipe: object) -> list[Slot]:
-    """The pipeline's slots, in order. Components that are new to ti_loader are prepared on the way."""
+    """The pipeline's slots, in order. A tokenizer or an encoder that ti_loader has not seen yet is set up first."""
     found = {}
     for suffix in SUFFIXES:
         tokenizer = getattr(pipe, f"tokenizer{suffix}", None)
-        if isinstance(tokenizer, CLIPTokenizer | T5Tokenizer):
+        if isinstance(tokenizer, TextTokenizer):
             encoder = unwrapped(getattr(pipe, f"text_encoder{suffix}", None))
             if encoder is not None and is_pair(tokenizer, encoder):
                 found[suffix] = tokenizer, encoder
@@ -67,7 +68,7 @@ def find_slots(pipe: object) -> list[Slot]:
     recipe = recipe_for({suffix: kind_of(encoder) for suffix, (_, encoder) in found.items()}, has_others=others)
     is_new = not any(is_paired(own) for own, _ in found.values())
     if is_new:
-        seals.check(found)
+        save_checksums.check(found)
     slots = [pair(recipe, role, *found[role.suffix]) for role in recipe.roles if role.suffix in found]
     for slot in slots:
         if slot.tokenizer is not found[slot.role.suffix][0]:
@@ -78,19 +79,20 @@ def find_slots(pipe: object) -> list[Slot]:
 
 
 def _join_saved_parts(slots: Sequence[Slot]) -> None:
-    """Each encoder of a saved pipeline gave its own part of an embedding. Let the entries know the whole."""
+    """Rebuild each embedding of a reopened pipeline from the parts that were read from its separate encoders."""
     by_key: dict[str, dict[str, Entry]] = {}
     for slot in slots:
         for entry in (entry for entry in slot.vocabulary.lexicon.entries.values() if entry.embedding):
             by_key.setdefault(entry.key, {})[slot.role.part] = entry
     for entries in (entries for entries in by_key.values() if len(entries) > 1):
-        first: Any = next(iter(entries.values())).embedding
-        whole = replace(first, vectors=[entry.vectors for entry in entries.values()], encoders=list(entries))
+        first = next(entry.embedding for entry in entries.values() if entry.embedding)
+        whole = replace(first, vectors=tuple(entry.vectors for entry in entries.values()), encoders=tuple(entries))
         for part, entry in entries.items():
             entry.embedding, entry.vectors = whole, whole.vectors[whole.encoders.index(part)]
 
 
 def require_slots(pipe: object, *, clip_only: bool = False) -> list[Slot]:
+    """The pipeline's slots, or only those of CLIP encoders. It raises if there is none."""
     if slots := [slot for slot in find_slots(pipe) if not (clip_only and slot.role.kind == "t5")]:
         return slots
     others = "" if clip_only else ", and no such pair for T5"
@@ -100,17 +102,18 @@ def require_slots(pipe: object, *, clip_only: bool = False) -> list[Slot]:
     )
 
 
-def is_pair(tokenizer: object, encoder: Encoder) -> bool:
+def is_pair(tokenizer: object, encoder: Encoder) -> TypeGuard[TextTokenizer]:
+    """Whether the tokenizer is of the kind, CLIP or T5, that this encoder needs."""
     return isinstance(tokenizer, T5Tokenizer if kind_of(encoder) == "t5" else CLIPTokenizer)
 
 
-def pair(recipe: Recipe, role: Role, tokenizer: Any, encoder: Encoder) -> Slot:
-    """Pair a tokenizer with an encoder. One that serves another encoder is copied, with its embeddings."""
+def pair(recipe: Recipe, role: Role, tokenizer: TextTokenizer, encoder: Encoder) -> Slot:
+    """Pair a tokenizer with an encoder. If it is paired with another one, a copy of it and its embeddings is used."""
     with LOCK:
         slot = Slot(recipe, role, adopt(tokenizer), encoder, Table.of(encoder))
         if slot.vocabulary.table is not slot.table:
             if slot.vocabulary.table is not None:
-                # The copy answers to the scopes that are open on the original.
+                # The copy keeps the lexicons' identities, so the scopes that are open on the original apply to it.
                 identities = {id(own.lexicon.identity): own.lexicon.identity for own in slot.vocabulary.chain}
                 slot = replace(slot, tokenizer=copy.deepcopy(slot.tokenizer, identities))
             _bind(slot)
@@ -118,9 +121,9 @@ def pair(recipe: Recipe, role: Role, tokenizer: Any, encoder: Encoder) -> Slot:
 
 
 def make_room(slots: Sequence[Slot], needed: Sequence[int]) -> None:
-    """Grow the tables that have too few free rows.
+    """Grow the token tables, so that each slot has at least its `needed` number of free rows.
 
-    CLIP's tables grow from the same id, because compel passes one tokenizer's ids through the other.
+    The CLIP tables all grow from the same id, because compel passes one tokenizer's ids through the other.
     """
     short = [(slot, count) for slot, count in zip(slots, needed, strict=True) if slot.table.count_free() < count]
     start = max((_next_row(slot) for slot, _ in short if slot.role.kind != "t5"), default=0)
@@ -131,7 +134,7 @@ def make_room(slots: Sequence[Slot], needed: Sequence[int]) -> None:
 
 
 def _next_row(slot: Slot) -> int:
-    """The first id that neither the table nor the tokenizer has a use for."""
+    """The first id past all those that the token table and the tokenizer use."""
     taken = [slot.tokenizer.vocab_size - 1, *added_tokens(slot.tokenizer), *slot.vocabulary.placeholders]
     return max(max(taken) + 1, slot.table.end, slot.weight.shape[0])
 
@@ -180,12 +183,13 @@ def _read_saved(slot: Slot, saved: Sequence[Entry]) -> list[Entry]:
                 f"The tokenizer was saved with the embedding {entry.trigger!r}, but this text encoder has "
                 f"{owner.trigger!r} in its place. Use the text encoder that was saved with it, or a fresh tokenizer."
             )
-        names: Any = {
-            "alias": next(iter(entry.aliases), None),
-            "more_aliases": entry.aliases[1:],
-            "row_triggers": entry.row_triggers,
-        }
-        embedding = Embedding(entry.trigger, {slot.role.part: part}, **names)
+        embedding = Embedding(
+            entry.trigger,
+            {slot.role.part: part},
+            alias=next(iter(entry.aliases), None),
+            more_aliases=entry.aliases[1:],
+            row_triggers=entry.row_triggers,
+        )
         vectors, magnitude = embedding.vectors[0], embedding.magnitudes[0]
         entries.append(replace(entry, embedding=embedding, vectors=vectors, magnitude=magnitude, saved=False))
     return entries

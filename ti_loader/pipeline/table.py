@@ -1,4 +1,4 @@
-"""What each token id means to one text encoder, and the hook that gives the encoder those vectors."""
+"""Records what ti_loader's token ids mean to one text encoder, and hooks the encoder to supply their vectors."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -15,14 +15,16 @@ from ti_loader.prompts.lexicon import FIRST_PRIVATE_ID, MAX_ROWS, Entry, Lexicon
 
 _ATTRIBUTE = "ti_loader_table"
 _LARGEST = {dtype: torch.finfo(dtype).max for dtype in FLOATS}
-_TABLES: WeakValueDictionary[int, "Table"] = WeakValueDictionary()  # A compiled graph names its table by a number.
+# Every `Table` by its number. A compiled graph can hold a number, but not a Python object.
+_TABLES: WeakValueDictionary[int, "Table"] = WeakValueDictionary()
 
 
 class Table:
-    """The ids that ti_loader answers for in one encoder. It lives on the encoder, so all its pipelines share it.
+    """The entries behind ti_loader's token ids in one encoder. This is not the encoder's own token table.
 
-    The vectors always come from the entries. The rows of the encoder's own token table are a copy for other tools,
-    so nothing that happens to those rows can change what a trigger means.
+    It is stored on the encoder, so all pipelines with that encoder share it. The vectors always come from the entries.
+    The rows of the token table are only a copy for other tools, so nothing that happens to them can change what a
+    trigger means.
 
     Attributes:
         rows: For each row of the token table that ti_loader owns, the entry that has it, or None.
@@ -30,13 +32,15 @@ class Table:
         handed_out: The rows whose ids a tokenizer has given to a caller, who may have kept them.
         reused: The handed-out rows that have since gone to another entry. Their ids stay refused, so that kept ids
             never mean another embedding. The tokenizer gives the new entry's private ids instead.
-        start: No row before this one was added by ti_loader.
+        start: No row before this one is ti_loader's.
         end: No row from this one on is ti_loader's.
-        lent: Entries by private id. Whoever made the ids keeps the entry alive, and then it is forgotten here.
+        lent: The entries whose private ids the encoder accepts, by their first id. The references are weak, so the
+            ids are valid only while something else, such as a plan or a tenant, keeps the entry alive.
         retired: Unloaded entries that a call in flight still holds. Their rows are not given out again until it ends.
         bundled: For each LoRA adapter, the key and the private id of each embedding that came with it.
         tenants: The lexicons of the tenants that loaded such a LoRA.
-        in_use: False in a copy that no tokenizer was copied with.
+        in_use: Whether a tokenizer is paired with the encoder. It is false in a copy of the encoder alone.
+        number: The number by which a compiled graph finds this object.
     """
 
     def __init__(self) -> None:
@@ -48,10 +52,10 @@ class Table:
         self.bundled: dict[str, dict[str, int]] = {}
         self.__setstate__({})
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: vars(self)[name] for name in ("rows", "free", "handed_out", "reused", "start", "end", "bundled")}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self.lent: WeakValueDictionary[int, Entry] = WeakValueDictionary()
         self.retired: WeakValueDictionary[int, Entry] = WeakValueDictionary()
@@ -61,14 +65,14 @@ class Table:
 
     @staticmethod
     def of(encoder: Encoder) -> "Table":
-        """The encoder's table. The first call hooks the encoder."""
+        """The encoder's `Table`. The first call makes it, and adds the hook that supplies the vectors."""
         inputs = input_module(encoder)
         if _ATTRIBUTE not in vars(inputs):
-            table = vars(inputs)[_ATTRIBUTE] = Table()
-            inputs.register_forward_pre_hook(_supply, with_kwargs=True)
+            vars(inputs)[_ATTRIBUTE] = Table()
+            inputs.register_forward_pre_hook(_supply_vectors, with_kwargs=True)
             patches.outdate_compiled_graphs(table_in(inputs))
-            return table
-        return vars(inputs)[_ATTRIBUTE]  # type: ignore[no-any-return]
+        table: Table = vars(inputs)[_ATTRIBUTE]
+        return table
 
     @staticmethod
     def forget(encoder: Encoder) -> None:
@@ -76,23 +80,25 @@ class Table:
         vars(input_module(encoder))[_ATTRIBUTE] = Table()
 
     def own(self, ids: Iterable[int]) -> None:
-        """Take charge of rows. They have no entry, and are not free yet."""
+        """Record that these rows are ti_loader's. They have no entry, and are not in `free` yet."""
         rows = dict.fromkeys(ids)
         self.rows |= rows
         self.start, self.end = min([self.start, *rows]), max(self.end, max(rows, default=-1) + 1)
 
     def holds(self, entry: Entry) -> bool:
+        """Whether this entry has rows of the token table now."""
         return bool(entry.table_ids) and self.rows.get(entry.table_ids[0]) is entry
 
     def held_rows(self) -> dict[int, Entry]:
-        """The free rows that are still in use."""
+        """The rows in `free` that a call in flight still needs, each with its unloaded entry."""
         return {row: entry for held in self.retired.valuerefs() if (entry := held()) for row in entry.table_ids}
 
     def count_free(self) -> int:
+        """How many rows a load could take now."""
         return len(self.free) - len(self.held_rows())
 
     def take(self, count: int) -> tuple[int, ...]:
-        """The free rows that have been unused the longest."""
+        """Remove and return the `count` free rows that have been unused the longest."""
         held = self.held_rows() if self.retired else {}
         taken: list[int] = []
         while len(taken) < count:
@@ -109,11 +115,11 @@ class Table:
         return True
 
     def lend(self, entry: Entry) -> None:
-        """Answer for the entry's private ids, for as long as it lives."""
+        """Make the encoder accept the entry's private ids, for as long as the entry is alive."""
         self.lent[entry.private_id] = entry
 
     def owner(self, token: int) -> tuple[Entry, int] | None:
-        """The entry and the row of it that an id stands for."""
+        """The entry that an id stands for and the index of its vector, or None if the id stands for none."""
         if token >= FIRST_PRIVATE_ID:
             entry, row = self.lent.get(token - token % MAX_ROWS), token % MAX_ROWS
             return (entry, row) if entry and row in entry.rows else None
@@ -123,9 +129,10 @@ class Table:
         return (entry, entry.table_ids.index(token)) if entry else None
 
     def look_up(self, ids: torch.Tensor, like: torch.Tensor) -> tuple[list[int], list[torch.Tensor]]:
-        """The places in the flattened ids that ti_loader answers for, and a `[D]` vector for each, on their device.
+        """Find ti_loader's ids in a tensor. Return their places in the flattened ids, and a `[D]` vector for each.
 
-        `like` is the weight of the token table, for its width and dtype.
+        The vectors are on the device of `ids`. `like` is the weight of the token table, which gives their width and
+        dtype. An id whose embedding is gone is an error.
         """
         places, vectors = [], []
         cast: dict[Entry, tuple[torch.Tensor, ...]] = {}
@@ -151,6 +158,7 @@ def is_quantised(weight: torch.Tensor) -> bool:
 
 
 def is_plain(weight: torch.Tensor) -> bool:
+    """Whether this is an ordinary floating-point weight, whose rows can hold an embedding's vectors."""
     return weight.dtype in FLOATS and not is_quantised(weight)
 
 
@@ -167,7 +175,7 @@ def check_plain(weight: torch.Tensor) -> None:
 
 
 def check_fit(entry: Entry, weight: torch.Tensor) -> None:
-    """Refuse vectors that a token table with this weight cannot hold. It may have been cast or swapped since."""
+    """Refuse vectors that are too wide, too narrow or too large for a token table, which may have changed."""
     if weight.dtype not in FLOATS:
         check_plain(weight)
     if entry.vectors.shape[1] != weight.shape[1]:
@@ -187,13 +195,13 @@ def _label(entry: Entry) -> str:
 
 
 def is_own_hook(hook: object) -> bool:
-    return hook is _supply
+    return hook is _supply_vectors
 
 
-def _supply(
-    inputs: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    """Before an encoder looks ids up, put the vectors of ti_loader's ids in. Other calls are left untouched."""
+def _supply_vectors(
+    inputs: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[object, ...], dict[str, Any]] | None:
+    """The forward pre-hook that turns ids into `inputs_embeds` if any is ti_loader's. It leaves other calls alone."""
     ids, words, table = kwargs.get("input_ids"), table_in(inputs), getattr(inputs, _ATTRIBUTE)
     if ids is None or kwargs.get("inputs_embeds") is not None:
         return None
@@ -216,7 +224,7 @@ def _supply(
 def _spread(
     ids: torch.Tensor, places: list[int], vectors: list[torch.Tensor], like: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """A `[B, S]` mask of the places, and `[B, S, D]` with the vectors there."""
+    """A `[B, S]` mask of these places, and a `[B, S, D]` tensor with the vectors at them and zeros elsewhere."""
     ours = ids.new_zeros(ids.numel(), dtype=torch.bool)
     spread = ids.new_zeros(ids.numel(), like.shape[1], dtype=like.dtype)
     if places:
@@ -229,7 +237,7 @@ def _spread(
 def _look_up_at_run_time(
     ids: torch.Tensor, table: int, width: int, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`torch.compile` keeps this as one step that runs Python, so a swap needs no new graph."""
+    """`Table.look_up` as a custom operator. A compiled graph runs it as Python, so a swap needs no new graph."""
     like = torch.empty(0, width, dtype=dtype)
     return _spread(ids, *_TABLES[table].look_up(ids, like), like)
 

@@ -1,14 +1,16 @@
-"""All that ti_loader knows of one tokenizer: its triggers, its registry and the encoder that its ids are for."""
+"""Holds ti_loader's state for one tokenizer: its triggers, its registry, its syntax and its encoder's ids."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import AddedToken
 
 from ti_loader.errors import NotFoundError
 from ti_loader.pipeline import scopes
+from ti_loader.pipeline.models import TextTokenizer
 from ti_loader.pipeline.table import Table
 from ti_loader.prompts import lexicon
+from ti_loader.prompts.conditioning import Encoded
 from ti_loader.prompts.lexicon import Entry, Lexicon, Use
 from ti_loader.prompts.syntax import NO_SYNTAX, Syntax
 from ti_loader.prompts.words import RESERVED, Words, reserved_token
@@ -17,25 +19,38 @@ from ti_loader.registry.references import References
 from ti_loader.threads.locks import fork_safe_lock
 from ti_loader.threads.recent import Recent
 
-# Makes a load or an unload in several encoders one step, and guards the padding and truncation of transformers'
-# tokenizers, which are shared state. It is never held during I/O or the encoding of a prompt.
+# This lock makes a load or an unload in several encoders one step. It also guards the padding and truncation settings
+# of transformers' tokenizers, which each call changes. It is never held during I/O or the encoding of a prompt.
 LOCK = fork_safe_lock()
 
 ATTRIBUTE = "ti_loader_vocabulary"
 
 
+class _TokenCache(NamedTuple):
+    """What was worked out from a tokenizer's tokens. It is valid while the tokenizer has the same `settings`."""
+
+    settings: tuple[object, ...]
+    added: dict[int, AddedToken]
+    words: Words
+
+
 class Vocabulary:
-    """It lives on the tokenizer, because `from_pipe` shares that and drops the pipeline's class.
+    """The triggers and settings of one tokenizer.
+
+    It is stored on the tokenizer and not on the pipeline, so that all pipelines that share the tokenizer share it.
 
     Attributes:
-        lexicon: What was loaded through this tokenizer.
+        lexicon: The entries that were loaded through this tokenizer.
         parent: For a tenant's tokenizer, the vocabulary that it adds to. A tenant's entries get no rows of the table.
-        table: The ids of the encoder that the tokenizer is paired with.
-        references: The registry's entries, with the index of this encoder's.
-        syntax: How its pipelines read prompts.
-        empty_prompt: The encoder's states for the empty prompt, each with a fingerprint of the encoder.
-        placeholders: For each id of an entry that has no vectors, that entry.
-        saved_note: What the tokenizer's files said of its triggers, if it was opened with any.
+        table: The `Table` of the encoder that the tokenizer is paired with.
+        references: The entries loaded from the registry, and the index of this tokenizer's slot among them.
+        has_parents_registry: Whether references are looked up through the parent instead.
+        syntax: How its pipelines read weights and other markup in prompts.
+        empty_prompt: The encoder's cached states for the empty prompt, each with a fingerprint of the encoder.
+        placeholders: The entries that have rows but no vectors, by each of their ids. They come from
+            `add_placeholder_tokens`, or from a saved tokenizer that is not paired yet.
+        saved_note: What the tokenizer's files said about its triggers, if it was opened with any.
+        cache: The tokenizer's added tokens and `Words`, which are slow to work out.
     """
 
     def __init__(self, parent: "Vocabulary | None" = None) -> None:
@@ -44,22 +59,23 @@ class Vocabulary:
         self.references: tuple[References, int] | None = None
         self.has_parents_registry = parent is not None
         self.syntax: Syntax = parent.syntax if parent else NO_SYNTAX
-        self.empty_prompt: Recent[tuple[object, Any]] = parent.empty_prompt if parent else Recent(4)
+        self.empty_prompt: Recent[tuple[object, Encoded]] = parent.empty_prompt if parent else Recent(4)
         self.placeholders: dict[int, Entry] = {}
         self.saved_note: dict[str, Any] = {}
-        self.cache: tuple[Any, dict[int, AddedToken], Words] | None = None
+        self.cache: _TokenCache | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"cache": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         if self.table:
             self.table.in_use = True
 
     @staticmethod
     def of(tokenizer: object) -> "Vocabulary":
-        return vars(tokenizer)[ATTRIBUTE]  # type: ignore[no-any-return]
+        vocabulary: Vocabulary = vars(tokenizer)[ATTRIBUTE]
+        return vocabulary
 
     @property
     def chain(self) -> list["Vocabulary"]:
@@ -71,10 +87,11 @@ class Vocabulary:
         return self.chain[-1]
 
     def lexicons(self) -> list[Lexicon]:
-        """What this thread or task sees. An earlier lexicon hides a later one."""
+        """The lexicons that this thread or task sees. A trigger in an earlier one hides that in a later one."""
         return scopes.visible([own.lexicon for own in self.chain])
 
     def entries(self) -> dict[str, Entry]:
+        """Every entry that this thread or task sees, by its key."""
         with LOCK:
             return {key: entry for layer in reversed(self.lexicons()) for key, entry in layer.entries.items()}
 
@@ -83,14 +100,14 @@ class Vocabulary:
         self.placeholders.update(dict.fromkeys(entry.table_ids, entry))
 
     def owner(self, token: int) -> tuple[Entry, int] | None:
-        """The entry and the row of it that an id stands for."""
+        """The entry that an id stands for and the index of its vector, or None if the id stands for none."""
         for own in self.chain:
             if entry := own.placeholders.get(token):
                 return entry, entry.table_ids.index(token)
         return self.table.owner(token) if self.table else None
 
     def ids_of(self, entry: Entry, rows: Sequence[int]) -> list[int]:
-        """The ids to hand to other tools: rows of the token table if the entry has them, or else private ids."""
+        """The ids to give a caller for these vectors: rows of the token table if possible, or else private ids."""
         if entry.vectors is None or self.table is None or self.table.hand_out(entry):
             return [entry.table_ids[row] for row in rows]
         self.table.lend(entry)
@@ -121,31 +138,32 @@ def is_paired(tokenizer: object) -> bool:
     return vocabulary is not None and vocabulary.table is not None
 
 
-def added_tokens(tokenizer: Any) -> dict[int, AddedToken]:
+def added_tokens(tokenizer: TextTokenizer) -> dict[int, AddedToken]:
     """A tokenizer's added tokens, without the reserved ones."""
-    return _cached(tokenizer)[1]
+    return _cached(tokenizer).added
 
 
-def words_of(tokenizer: Any) -> Words:
-    return _cached(tokenizer)[2]
+def words_of(tokenizer: TextTokenizer) -> Words:
+    """The object that splits plain text into this tokenizer's ids, without transformers' overhead."""
+    return _cached(tokenizer).words
 
 
-def _cached(tokenizer: Any) -> tuple[Any, dict[int, AddedToken], Words]:
-    """Listing the added tokens takes as long as there are reserved ones, so it is done once for each change."""
+def _cached(tokenizer: TextTokenizer) -> _TokenCache:
+    """The tokenizer's `_TokenCache`. Listing added tokens is slow with many reserved ones, so it is done rarely."""
     root, backend = Vocabulary.of(tokenizer).root, tokenizer.backend_tokenizer
     cache = root.cache
     settings = backend, tokenizer.pad_token, tokenizer.split_special_tokens
-    if cache is None or cache[0] != settings:
+    if cache is None or cache.settings != settings:
         with LOCK:
             every = backend.get_added_tokens_decoder()
             added = {i: token for i, token in every.items() if not token.content.startswith(RESERVED)}
             read = {i: token for i, token in added.items() if not (token.special and tokenizer.split_special_tokens)}
             frame = {"start": tokenizer.bos_token_id, "end": tokenizer.eos_token_id, "pad": tokenizer.pad_token_id}
-            cache = root.cache = settings, added, Words(backend, read, **frame)
+            cache = root.cache = _TokenCache(settings, added, Words(backend, read, **frame))
     return cache
 
 
-def reserve(tokenizer: Any, size: int) -> None:
+def reserve(tokenizer: TextTokenizer, size: int) -> None:
     """Add reserved tokens until the tokenizer has `size` ids."""
     backend = tokenizer.backend_tokenizer
     if size and backend.id_to_token(size - 1) is None:  # `len` takes milliseconds, as it copies the vocabulary.

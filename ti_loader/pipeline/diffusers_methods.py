@@ -1,15 +1,18 @@
-"""Diffusers' own textual-inversion methods, carried out by ti_loader.
+"""Replaces diffusers' three textual-inversion methods with ones that go through ti_loader.
 
-The stock ones renumber tokens and rebuild the table, which would move rows that are in use.
+The stock methods renumber tokens and rebuild the token table, which would move rows that are in use.
 """
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, BinaryIO, TypeAlias, TypeVar, cast
 
 import torch
 from diffusers.loaders import TextualInversionLoaderMixin as StockLoader
 from diffusers.loaders.textual_inversion import load_textual_inversion_state_dicts
+from torch import nn
+from transformers import PreTrainedTokenizerBase
 
 from ti_loader import formats
 from ti_loader.embedding import Embedding
@@ -23,22 +26,44 @@ from ti_loader.prompts.recipes import recipe_for
 from ti_loader.sources import naming, read_sources
 from ti_loader.storage.memory import DataBlob, is_data
 
+Prompts = TypeVar("Prompts", str, list[str])
+# A path or a Hub id, the contents of a file as diffusers takes them, or a file's bytes.
+_Source: TypeAlias = str | os.PathLike[str] | torch.Tensor | dict[str, Any] | bytes | BinaryIO
 
-class StockMethods:
-    """These keep diffusers' arguments and its naming of triggers."""
+
+class DiffusersMethods:
+    """The methods of the mixin that have diffusers' names. They keep its arguments and its naming of triggers."""
 
     def load_textual_inversion(
         self,
-        pretrained_model_name_or_path: Any,
+        pretrained_model_name_or_path: _Source | list[_Source],
         token: str | list[str] | None = None,
-        tokenizer: Any = None,
-        text_encoder: Any = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        text_encoder: nn.Module | None = None,
         **kwargs: Any,
     ) -> None:
-        """Diffusers' method. What it loads joins `textual_inversions`.
+        """Load embeddings as diffusers' method of this name does. They are listed in `textual_inversions`.
 
-        It also takes bytes, and layouts that diffusers cannot name. A file with parts for several encoders goes
-        into all of them, or only into the `text_encoder` that is given.
+        It also reads layouts that diffusers cannot. A file with parts for several encoders goes into all of them,
+        unless you give one `text_encoder`.
+
+        Args:
+            pretrained_model_name_or_path: A file, a folder or a Hub id, a state dict, a tensor, a file's bytes or a
+                binary file. It can also be a list of these.
+            token: The trigger, or a list with one for each source. Several for a single source name its rows, or
+                its embeddings if it has several. By default, the trigger is the name in the file.
+            tokenizer: The tokenizer to load into. By default, the pipeline's first.
+            text_encoder: The text encoder to load into. By default, the pipeline's first.
+            **kwargs: Diffusers' options for finding a file, such as `weight_name` and `revision`.
+
+        Raises:
+            BadValueError: An embedding does not fit the encoder, its trigger is taken, or the numbers of sources and
+                tokens differ. A file that cannot be found raises diffusers' own error.
+
+        Example:
+            >>> pipe.load_textual_inversion("cat-toy.pt", token="<toy>")
+            >>> list(pipe.textual_inversions)
+            ['<toy>']
         """
         given, slot = pretrained_model_name_or_path, _chosen_slot(self, tokenizer, text_encoder)
         if slot is None:
@@ -58,9 +83,28 @@ class StockMethods:
         loading.load(slots, read_sources(embeddings), replace=False, shadow=False, advice=loading.BY_TOKEN)
 
     def unload_textual_inversion(
-        self, tokens: str | list[str] | None = None, tokenizer: Any = None, text_encoder: Any = None
+        self,
+        tokens: str | list[str] | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        text_encoder: nn.Module | None = None,
     ) -> None:
-        """Diffusers' method. It unloads embeddings, and leaves a checkpoint's own tokens alone."""
+        """Unload embeddings as diffusers' method of this name does, but keep the tokens added before `attach`.
+
+        Args:
+            tokens: One trigger or a list of them. By default, all.
+            tokenizer: The tokenizer to unload from. If neither this nor `text_encoder` is given, the embeddings are
+                unloaded from every encoder.
+            text_encoder: The text encoder to unload from.
+
+        Raises:
+            BadValueError: One of the triggers is not loaded, or the tokenizer belongs to another text encoder.
+
+        Example:
+            >>> pipe.load_textual_inversion("cat-toy.pt", token="<toy>")
+            >>> pipe.unload_textual_inversion("<toy>")
+            >>> list(pipe.textual_inversions)
+            []
+        """
         if tokenizer is None and text_encoder is None:
             loading.unload(require_slots(self), tokens)
         elif slot := _chosen_slot(self, tokenizer, text_encoder):
@@ -68,17 +112,32 @@ class StockMethods:
         else:
             StockLoader.unload_textual_inversion(self, tokens, tokenizer, text_encoder)  # type: ignore[arg-type]
 
-    def maybe_convert_prompt(self, prompt: Any, tokenizer: Any) -> Any:
-        """Diffusers' method. It expands only the added tokens of a checkpoint: the tokenizer expands triggers."""
+    def maybe_convert_prompt(self, prompt: Prompts, tokenizer: PreTrainedTokenizerBase) -> Prompts:
+        """Expand the multi-vector tokens that were added before `attach`, as diffusers' method of this name does.
+
+        Triggers that ti_loader has loaded are left as they are, because the tokenizer expands those itself.
+
+        Args:
+            prompt: One prompt or a list of them.
+            tokenizer: The tokenizer that will read the result.
+
+        Returns:
+            The prompt or prompts, with each such token followed by `token_1`, `token_2` and so on.
+
+        Example:
+            >>> pipe.load_textual_inversion("cat-toy.pt", token="<toy>")
+            >>> pipe.maybe_convert_prompt("a <toy>", pipe.tokenizer)
+            'a <toy>'
+        """
         if isinstance(tokenizer, MultiTokenMixin) and all(
             token.special for token in tokenizer.added_tokens_decoder.values()
         ):
             return prompt
-        return StockLoader().maybe_convert_prompt(prompt, tokenizer)
+        return cast(Prompts, StockLoader().maybe_convert_prompt(prompt, tokenizer))  # type: ignore[arg-type]
 
 
-def _read(source: Any, tokens: list[Any], slot: Slot, options: dict[str, Any]) -> list[Embedding]:
-    """The embeddings of one source. Several tokens name its rows, or its embeddings."""
+def _read(source: _Source, tokens: Sequence[str | None], slot: Slot, options: dict[str, Any]) -> list[Embedding]:
+    """Read the embeddings of one source. If there are several tokens, they name its rows or its embeddings."""
     label = os.fspath(source) if isinstance(source, str | os.PathLike) else "the data given"
     if is_data(source):
         embeddings = formats.read(DataBlob(source, MAX_FILE), trigger=tokens[0])
@@ -92,11 +151,14 @@ def _read(source: Any, tokens: list[Any], slot: Slot, options: dict[str, Any]) -
             name = os.path.basename(label if os.path.isfile(label) else options.get("weight_name") or "")
             header = patches.header_of(state)
             embeddings = formats.from_contents(state, header, source=label, name=name, trigger=tokens[0])
-    return embeddings if tokens == [None] else naming.under_names(embeddings, tokens, label)
+    return embeddings if tokens == [None] else naming.under_names(embeddings, cast(list[str], tokens), label)
 
 
-def _is_stock_layout(state: Any) -> bool:
-    """Whether diffusers can name this file's contents. It would take a lone key for T5's part as the token."""
+def _is_stock_layout(state: object) -> bool:
+    """Whether diffusers' loader would take the right trigger and vectors from this file's contents.
+
+    It would not for a file with only a T5 part, because it would take the key `t5` for the trigger.
+    """
     if not isinstance(state, dict):
         return torch.is_tensor(state)
     if len(state) == 1:
@@ -106,19 +168,22 @@ def _is_stock_layout(state: Any) -> bool:
 
 
 def _parts_that_fit(slot: Slot, embedding: Embedding) -> list[str]:
+    """The names of the embedding's parts that have this encoder's kind and width."""
     socket, parts = slot.socket, zip(embedding.encoders, embedding.shapes, strict=True)
     return [name for name, (_, width) in parts if width == socket.width and (name == "t5") == (socket.part == "t5")]
 
 
 def _part_for(slot: Slot, embedding: Embedding) -> Embedding:
-    """The embedding with only the part that this encoder takes. If there is none, loading it says so."""
+    """The embedding with only the part that this encoder takes. If none fits, it is left for the load to refuse."""
     names = _parts_that_fit(slot, embedding)[:1]
     if not names or len(embedding.encoders) == 1:
         return embedding
     return replace(embedding, vectors=(embedding.vectors[embedding.encoders.index(names[0])],), encoders=tuple(names))
 
 
-def _chosen_slot(pipe: Any, tokenizer: Any, text_encoder: Any) -> Slot | None:
+def _chosen_slot(
+    pipe: object, tokenizer: PreTrainedTokenizerBase | None, text_encoder: nn.Module | None
+) -> Slot | None:
     """The slot that the caller means, or None for an encoder that is neither CLIP nor T5."""
     first = require_slots(pipe)[0]
     tokenizer = first.tokenizer if tokenizer is None else tokenizer

@@ -1,6 +1,6 @@
-"""Embeddings for one request: a tenant's pipeline, a scope, and a registry's references.
+"""Gives one request its own embeddings, through a tenant, a scope or references to a registry.
 
-All three lay entries over what is loaded. None of them gets a row of the token table.
+Each of the three adds a layer of entries over what is loaded. None of those entries gets rows of the token table.
 """
 
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 def tenant_of(pipe: T, slots: Sequence[Slot]) -> T:
-    """A pipeline on the same models, with its own tokenizers and its own copy of what keeps state while drawing."""
+    """A copy of the pipeline on the same models, with its own tokenizers, scheduler and guider."""
     tenant = patches.shallow_twin(pipe)
     for name, part in vars(tenant).items():
         if isinstance(part, SchedulerMixin | BaseGuidance):
@@ -38,7 +38,7 @@ def tenant_of(pipe: T, slots: Sequence[Slot]) -> T:
 
 @contextmanager
 def scope(slots: Sequence[Slot], reading: Reading, *, shadow: bool) -> Iterator[LoadReport]:
-    """Load for this thread or task, over whatever else is loaded."""
+    """Load embeddings for the length of the block, for this thread or task only. They hide loaded ones."""
     entries, report = checked_entries(slots, reading, replace=True, shadow=shadow)
     layers = {slot.vocabulary.lexicon.identity: Lexicon() for slot in slots}
     for layer, own in zip(layers.values(), entries, strict=True):
@@ -49,6 +49,7 @@ def scope(slots: Sequence[Slot], reading: Reading, *, shadow: bool) -> Iterator[
 
 
 def use_registry(slots: Sequence[Slot], registry: Registry | None, max_loaded: int) -> None:
+    """Make these slots look up references such as `<name@3>` in a registry, or stop doing so if it is None."""
     entries_of = partial(tensor_entries, [slot.socket for slot in slots])
     references = None if registry is None else References(registry, entries_of, max_loaded)
     with LOCK:

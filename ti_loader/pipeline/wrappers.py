@@ -1,22 +1,25 @@
-"""How a pipeline class that has the mixin comes to run ti_loader's methods in place of diffusers'."""
+"""Makes a pipeline class that has the mixin run ti_loader's wrappers in place of diffusers' methods."""
 
 import inspect
 from collections.abc import Callable
 from functools import cache, partial, wraps
-from typing import Any
+from typing import Any, TypeVar
 
 from ti_loader.pipeline import encoding, loras, patches, saving
+from ti_loader.pipeline.diffusers_methods import DiffusersMethods
+from ti_loader.pipeline.models import Pipeline
 from ti_loader.pipeline.slots import find_slots
-from ti_loader.pipeline.stock import StockMethods
 
-Method = Callable[..., Any]
+R = TypeVar("R")
+# A `__call__` with these arguments, such as Flux's, encodes the two sides in separate calls of `encode_prompt`.
 _TWO_CALLS = {"true_cfg_scale", "prompt", "prompt_2", "negative_prompt", "negative_prompt_2", "max_sequence_length"}
 
 
 def install(cls: type) -> None:
-    """Put a class of wrappers directly above the diffusers class that `cls` extends.
+    """Insert a class of wrappers just before the diffusers class in the method resolution order of `cls`.
 
-    There it wins wherever the mixin is listed, and a subclass's own methods reach it through `super()`.
+    The wrappers then apply whether the mixin is listed first or last, and a subclass's own methods reach them through
+    `super()`.
     """
     stock = _stock_class(cls)
     if stock is None:
@@ -32,15 +35,16 @@ def install(cls: type) -> None:
         patches.answer_to_stock_name(cls, stock)
 
 
-def _stock_class(cls: type) -> Any:
+def _stock_class(cls: type) -> type | None:
+    """The nearest diffusers pipeline class that `cls` extends, if any."""
     packages = "diffusers.pipelines.", "diffusers.modular_pipelines."
     return next(
         (base for base in cls.__mro__ if base.__module__.startswith(packages) and hasattr(base, "components")), None
     )
 
 
-def _stands_for_stock(cls: Any, stock: Any) -> bool:
-    """Whether the stock class can open what this one saves."""
+def _stands_for_stock(cls: type[object], stock: "type[Pipeline]") -> bool:
+    """Whether `cls` has the constructor of a complete stock pipeline, which can therefore open what `cls` saves."""
     return "__call__" in vars(stock) and cls.__init__ is stock.__init__
 
 
@@ -49,8 +53,11 @@ def _encode_method(cls: type) -> str | None:
 
 
 @cache
-def _wrappers_for(stock: Any) -> type:
-    methods: dict[str, Any] = {name: value for name, value in vars(StockMethods).items() if inspect.isfunction(value)}
+def _wrappers_for(stock: type[Any]) -> type:
+    """A subclass of a diffusers pipeline class, with a wrapper for each method that ti_loader must take part in."""
+    methods: dict[str, object] = {
+        name: value for name, value in vars(DiffusersMethods).items() if inspect.isfunction(value)
+    }
     methods["save_pretrained"] = _saving_as_stock(stock.save_pretrained)
     methods["to_json_string"] = _naming_as_stock(stock)
     if name := _encode_method(stock):
@@ -71,60 +78,68 @@ def _wrappers_for(stock: Any) -> type:
     return type(stock.__name__, (stock,), methods | {"__module__": __name__})
 
 
-def _preparing_components(register_modules: Method) -> Method:
+def _preparing_components(register_modules: Callable[..., None]) -> Callable[..., None]:
+    """Wrap `register_modules`, so that tokenizers are paired with encoders as soon as a pipeline is built."""
+
     @wraps(register_modules)
-    def method(pipe: Any, **modules: Any) -> None:
+    def method(pipe: Pipeline, **modules: object) -> None:
         register_modules(pipe, **modules)
         find_slots(pipe)
 
     return method
 
 
-def _saving_as_stock(save_pretrained: Method) -> Method:
+def _saving_as_stock(save_pretrained: Callable[..., R]) -> Callable[..., R]:
+    """Wrap `save_pretrained`, so that it saves a copy of the pipeline with stock tokenizers and token tables."""
+
     @wraps(save_pretrained)
-    def method(pipe: Any, *args: Any, **kwargs: Any) -> Any:
+    def method(pipe: Pipeline, *args: Any, **kwargs: Any) -> R:
         return save_pretrained(saving.stock_twin(pipe), *args, **kwargs)
 
     return method
 
 
-def _naming_as_stock(stock: Any) -> Method:
-    """This text becomes model_index.json, and stock diffusers can open only a class that it has."""
+def _naming_as_stock(stock: "type[Pipeline]") -> Callable[[Pipeline], str]:
+    """Wrap `to_json_string`, so that model_index.json names the stock class, which diffusers can open."""
 
-    def to_json_string(pipe: Any) -> Any:
+    def to_json_string(pipe: Pipeline) -> str:
         return stock.to_json_string(patches.shallow_twin(pipe, stock) if _stands_for_stock(type(pipe), stock) else pipe)
 
     return to_json_string
 
 
-def _wrapping_blocks(call: Method) -> Method:
-    """A modular pipeline has no `encode_prompt`. Its blocks have, and take the pipeline as their first argument."""
+def _wrapping_blocks(call: Callable[..., R]) -> Callable[..., R]:
+    """Wrap a modular pipeline's `__call__`, so that it first wraps the `encode_prompt` of each of its blocks.
+
+    A modular pipeline has no `encode_prompt` itself. The blocks' methods take the pipeline as their first argument.
+    """
 
     @wraps(call)
-    def method(pipe: Any, *args: Any, **kwargs: Any) -> Any:
+    def method(pipe: Pipeline, *args: Any, **kwargs: Any) -> R:
         for block in patches.encoder_blocks(pipe):
-            if _block_method(block):
-                block.encode_prompt = partial(_encode_in_block, type(block))
+            if stock := _block_method(block):
+                vars(block)["encode_prompt"] = partial(_encode_in_block, stock)
         return call(pipe, *args, **kwargs)
 
     return method
 
 
-def _block_method(block: object) -> Method | None:
+def _block_method(block: object) -> Callable[..., object] | None:
     """A block's `encode_prompt`, if it is one of diffusers' own that takes the pipeline."""
-    method: Any = getattr(type(block), "encode_prompt", None)
-    is_stock = inspect.isfunction(method) and method.__module__.startswith("diffusers.")
-    return method if is_stock and method.__code__.co_varnames[:1] == ("components",) else None
+    method = getattr(type(block), "encode_prompt", None)
+    if not inspect.isfunction(method) or not method.__module__.startswith("diffusers."):
+        return None
+    return method if method.__code__.co_varnames[:1] == ("components",) else None
 
 
-def _encode_in_block(block: Any, components: Any, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(components, StockMethods):  # The block is also in a pipeline that is not attached.
-        return block.encode_prompt(components, *args, **kwargs)
-    return encoding.encode(block.encode_prompt, components, *args, **kwargs)
+def _encode_in_block(stock: Callable[..., R], components: Pipeline, *args: Any, **kwargs: Any) -> R:
+    if not isinstance(components, DiffusersMethods):  # The block is also in a pipeline that is not attached.
+        return stock(components, *args, **kwargs)
+    return encoding.encode(stock, components, *args, **kwargs)
 
 
-def stock_methods(pipe: object) -> list[Method]:
+def stock_methods(pipe: object) -> list[Callable[..., object]]:
     """The methods of diffusers with which a pipeline encodes prompts."""
     stock = _stock_class(type(pipe))
     methods = [method for block in patches.encoder_blocks(pipe) if (method := _block_method(block))]
-    return [*methods, getattr(stock, name)] if (name := _encode_method(stock)) else methods
+    return [*methods, getattr(stock, name)] if stock and (name := _encode_method(stock)) else methods

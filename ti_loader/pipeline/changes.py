@@ -1,6 +1,6 @@
 """Detects changes to a text encoder's weights, adapters or hooks, after which cached results would be wrong."""
 
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, TypeGuard, cast
 
 import torch
 from torch import nn
@@ -19,12 +19,12 @@ def is_adapted(layer: nn.Module) -> "TypeGuard[BaseTunerLayer]":
     return "merged_adapters" in vars(layer)
 
 
-def adapted_layers(model: nn.Module) -> "list[BaseTunerLayer]":
+def adapted_layers(model: nn.Module) -> list[nn.Module]:
     """The layers of a model that PEFT has wrapped with an adapter, such as a LoRA."""
-    return [module for module in model.modules() if is_adapted(module)]
+    return [cast(nn.Module, module) for module in model.modules() if is_adapted(module)]
 
 
-def adapter_settings(layers: "list[BaseTunerLayer]") -> list[object]:
+def adapter_settings(layers: list[nn.Module]) -> list[object]:
     """Everything apart from their weights that decides what these adapter layers compute.
 
     The scales are rounded, because scaling a LoRA and then scaling it back can change their last digit.
@@ -36,7 +36,7 @@ def adapter_settings(layers: "list[BaseTunerLayer]") -> list[object]:
             layer.disable_adapters,
             [round(scale, 9) for scale in getattr(layer, "scaling", {}).values()],
         )
-        for layer in layers
+        for layer in cast("list[BaseTunerLayer]", layers)
     ]
 
 

@@ -17,7 +17,7 @@ from ti_loader.errors import BadValueError, TILoaderError
 from ti_loader.formats import layouts
 from ti_loader.formats.refusals import summary_of
 from ti_loader.pipeline import loading, patches
-from ti_loader.pipeline.changes import adapted_layers, is_adapted
+from ti_loader.pipeline.changes import is_adapted
 from ti_loader.pipeline.models import Pipeline
 from ti_loader.pipeline.slots import Slot, find_slots, require_slots
 from ti_loader.pipeline.vocabulary import LOCK
@@ -138,7 +138,7 @@ def _adapters(pipe: Pipeline) -> set[str]:
 
 def _layers(pipe: Pipeline) -> "list[BaseTunerLayer]":
     models = [model for model in _models(pipe) if getattr(model, "peft_config", None)]
-    return [layer for model in models for layer in adapted_layers(model)]
+    return [layer for model in models for layer in model.modules() if is_adapted(layer)]
 
 
 def _checked_name(pipe: Pipeline, name: str | None, hotswap: bool) -> str:

@@ -227,15 +227,15 @@ def test_states_with_a_mean_of_zero_are_not_rescaled(dtype):
     assert_same(*results)
 
 
-def test_a_tenant_has_its_own_syntax_and_a_sibling_must_be_attached(pipe):
+def test_a_tenant_has_its_own_syntax_and_a_sibling_has_its_parents(pipe):
     pipe.use_prompt_syntax("a1111")
     inheriting, tenant = pipe.with_textual_inversions(), pipe.with_textual_inversions()
     tenant.use_prompt_syntax("comfy")
     sibling = diffusers.AutoPipelineForImage2Image.from_pipe(pipe)
     with pytest.raises(TILoaderError, match="attach"):
-        encode(sibling, "(cat)")
+        pipe.tokenizer("(cat)", truncation=True, return_tensors="pt")
     assert_same(encode(sibling, "negx, cat"), encode(pipe, "negx, cat"))
-    for owner, syntax in ((pipe, "a1111"), (inheriting, "a1111"), (tenant, "comfy"), (attach(sibling), "a1111")):
+    for owner, syntax in ((pipe, "a1111"), (inheriting, "a1111"), (tenant, "comfy"), (sibling, "a1111")):
         assert_same(encode(owner, "(cat)")[0], oracle(stock(), syntax, [window(("cat", 1.1))])[0], CLOSE)
 
 

@@ -1,6 +1,7 @@
 """Saving, showing and merging embeddings."""
 
 import json
+from fractions import Fraction
 
 import pytest
 import safetensors.torch
@@ -95,6 +96,10 @@ def test_each_encoders_part_is_merged_and_one_trigger_may_come_twice():
         ([A], [float("nan")], "Give numbers"),
         ([A], ["1"], "Give numbers"),
         ([A * 1e30], [1e30], "too large"),
+        ([A], [10**400], "too large"),
+        ([A, B], [1, -Fraction(10**5000)], "Weight 2 is too large"),
+        ([A, B], [10**5000], "one weight for each"),
+        ([A.double() * 1e200], None, "holds values that are too large"),
         ([A, vectors(2, 48)], None, "same kind of model"),
         ([A, Embedding("xl", pair(2))], None, "same kind of model"),
         ([vectors(600)] * 2, None, "the limit is 1024"),

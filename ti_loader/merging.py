@@ -17,6 +17,8 @@ from ti_loader.storage.memory import is_data
 if TYPE_CHECKING:
     from boto3 import Session
 
+_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+
 
 def merge(
     sources: Source | Iterable[Source],
@@ -61,7 +63,10 @@ def merge(
         scaled = [found.vectors[index].float() * factor for found, factor in zip(embeddings, factors, strict=True)]
         parts[encoder] = torch.nn.utils.rnn.pad_sequence(scaled).sum(1) if blend else torch.cat(scaled)
         if not parts[encoder].isfinite().all():
-            raise BadValueError(f"The weights {factors} make values too large for float32. Give smaller ones.")
+            raise BadValueError(
+                f"With the weights {factors}, the result holds values that are too large for float32. Give smaller "
+                "weights, or check that no source's training diverged."
+            )
     return Embedding(trigger, parts, metadata=_facts(embeddings, factors, blend))
 
 
@@ -70,9 +75,14 @@ def _checked_weights(weights: Sequence[float] | None, count: int, usual: float) 
         return [usual] * count
     weights = weights.tolist() if hasattr(weights, "tolist") else weights  # An array or a tensor.
     if not isinstance(weights, Sequence) or len(weights) != count:
-        raise BadValueError(f"weights is {weights!r:.100}, for {count} source(s). List one weight for each.")
-    if not all(isinstance(weight, Real) and math.isfinite(weight) for weight in weights):
-        raise BadValueError(f"weights is {weights!r:.100}. Give numbers, such as 0.7 and 0.3.")
+        found = f"a list of {len(weights)}" if isinstance(weights, list | tuple) else "not a list"
+        raise BadValueError(f"weights is {found}, and there are {count} source(s). List one weight for each.")
+    for place, weight in enumerate(weights, 1):
+        # The size is compared first, because Python can neither convert nor print a huge integer.
+        if isinstance(weight, Real) and abs(weight) > _LARGEST_FLOAT32:
+            raise BadValueError(f"Weight {place} is too large for float32. Give numbers such as 0.7 and 0.3.")
+        if not isinstance(weight, Real) or math.isnan(weight):
+            raise BadValueError(f"Weight {place} is not a number. Give numbers such as 0.7 and 0.3.")
     return list(map(float, weights))
 
 

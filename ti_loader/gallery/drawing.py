@@ -27,6 +27,8 @@ NEGATIVE_PROMPTS = PROMPTS[1:]  # Without the trigger, the first has no subject.
 # Each embedding is drawn under this trigger. Its own may be a word of the prompt, or hold brackets that are markup.
 _STAND_IN = "<ti-loader-exhibit>"
 TRUE_CFG_SCALE = 4.0
+_MAX_GUIDANCE, _MAX_STEPS = 1000, 10_000
+_CANNOT_DRAW = "The model cannot draw with these settings"
 _MARKUP = re.compile(r"embedding:\{\}|\(\{\}(:[-\d. ]+)?\)|\[\{\}\]")
 
 
@@ -38,6 +40,13 @@ class Brief:
     seeds: Sequence[int] = (0,)
     syntax: str | None = None
     options: Mapping[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # Diffusers takes any guidance, and draws a black picture when the numbers overflow.
+        if not abs(self.options.get("guidance_scale", 0)) <= _MAX_GUIDANCE:
+            raise BadValueError(f"{_CANNOT_DRAW}: the guidance must be from -{_MAX_GUIDANCE} to {_MAX_GUIDANCE}.")
+        if self.options.get("num_inference_steps", 1) > _MAX_STEPS:
+            raise BadValueError(f"{_CANNOT_DRAW}: the number of steps must be {_MAX_STEPS:,} or less.")
 
 
 @dataclass(frozen=True)
@@ -120,7 +129,7 @@ class Painter:
                     raise
                 yield job, error
             except ValueError as error:  # This is how diffusers refuses a size or a number of steps.
-                raise BadValueError(f"The model cannot draw with these settings: {summary_of(error)}") from error
+                raise BadValueError(f"{_CANNOT_DRAW}: {summary_of(error)}") from error
             else:
                 yield job, None
 

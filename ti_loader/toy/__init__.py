@@ -24,8 +24,8 @@ def pipeline() -> Any:
 def draw(pipe: Any, prompts: Sequence[str], *, seed: int = 0) -> list[Image.Image]:
     """A picture for each prompt, with the settings that suit the toy model."""
     pipe.set_progress_bar_config(disable=True)
-    options = {"num_inference_steps": 20, "guidance_scale": 2, "generator": torch.Generator().manual_seed(seed)}
-    return list(pipe(list(prompts), **options).images)
+    generator = torch.Generator().manual_seed(seed % 2**64)
+    return list(pipe(list(prompts), num_inference_steps=20, guidance_scale=2, generator=generator).images)
 
 
 def sheet(rows: Mapping[str, Sequence[Image.Image]], columns: Sequence[str]) -> Image.Image:

@@ -15,6 +15,7 @@ from ti_loader.pipeline.tokenizer import MultiTokenCLIPTokenizer
 from ti_loader.prompts import triggers
 from ti_loader.threads.parallel import each
 from ti_loader.training import captions, pictures, samples
+from ti_loader.training.ranges import MAX_SIZE, check_whole_number
 
 if TYPE_CHECKING:
     from boto3 import Session
@@ -57,6 +58,7 @@ class ImageTextDataset(Dataset[Batch]):
     ) -> None:
         if kind not in captions.TEMPLATES:
             raise BadValueError(f"kind is {kind!r}. Pass 'object' or 'style'.")
+        check_whole_number("size", size, 1, MAX_SIZE)
         self.trigger, self.size, self._tokenizers = checked_trigger(trigger), size, (tokenizer, tokenizer_2)
         problems: list[str] = []
         self.samples = samples.find(os.fspath(data), boto3_session, problems)

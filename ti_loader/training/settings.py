@@ -1,15 +1,29 @@
 """The choices of a training run."""
 
-import math
+import sys
 from dataclasses import dataclass
 
 import torch
 from accelerate import Accelerator
 
+from ti_loader.embedding import MAX_VECTORS
 from ti_loader.errors import BadValueError
 from ti_loader.sources import Source
+from ti_loader.training.ranges import MAX_SIZE, check_number, check_whole_number
 
 PRECISIONS = {"no": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+# The lowest and the highest value of each setting that is a whole number.
+_WHOLE_NUMBERS = {
+    "vectors": (1, MAX_VECTORS),  # The model's tokenizer sets a lower limit, which is checked once the model is known.
+    "steps": (1, sys.maxsize),
+    "checkpoint_every": (1, sys.maxsize),
+    "batch_size": (1, 65_536),
+    "accumulate": (1, 65_536),
+    "size": (1, MAX_SIZE),
+    "seed": (-(10**100), 10**100),
+}
+# A step at a lower rate is lost in float32's rounding. At a higher one, AdamW's weight decay flips the vectors' signs.
+_LEARNING_RATES = 1e-10, 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,12 +61,11 @@ class Settings:
     sample_prompt: str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("vectors", "steps", "batch_size", "accumulate", "checkpoint_every", "size"):
+        for name, (least, most) in _WHOLE_NUMBERS.items():
             value = getattr(self, name)
-            if (type(value) is not int or value < 1) and not (value is None and name in ("size", "vectors")):
-                raise BadValueError(f"{name} is {value!r}. Pass 1 or more.")
-        if not isinstance(self.learning_rate, int | float) or not 0 < self.learning_rate < math.inf:
-            raise BadValueError(f"learning_rate is {self.learning_rate!r}. Pass a number above 0, such as 0.005.")
+            if not (value is None and name in ("vectors", "size")):
+                check_whole_number(name, value, least, most)
+        check_number("learning_rate", self.learning_rate, *_LEARNING_RATES, usual=Settings.learning_rate)
         if self.precision not in (None, *PRECISIONS):
             raise BadValueError(f"precision is {self.precision!r}. Pass one of {', '.join(map(repr, PRECISIONS))}.")
 

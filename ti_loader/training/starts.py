@@ -14,6 +14,7 @@ from ti_loader.pipeline.slots import Slot
 from ti_loader.prompts.entries import entries_for
 from ti_loader.sources import Source
 from ti_loader.sources.single import read_one
+from ti_loader.training.ranges import check_whole_number
 
 if TYPE_CHECKING:
     from boto3 import Session
@@ -41,8 +42,7 @@ def starting_vectors(slots: Sequence[Slot], start: str | Embedding, count: int |
         parts = [entry.vectors for entry in entries if entry.vectors is not None]
         usual = max(map(len, parts))
     count = usual if count is None else count
-    if type(count) is not int or not 1 <= count <= most:
-        raise BadValueError(f"vectors is {count!r}. Pass from 1 up to what one window holds, 75 for CLIP.")
+    check_whole_number("vectors", count, 1, most)
     return [_fitted(part.float(), count) for part in parts]
 
 

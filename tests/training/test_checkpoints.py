@@ -131,10 +131,15 @@ def test_other_loaded_embeddings_do_not_make_another_model(pipe, pictures):
 
 @pytest.fixture
 def old(tmp_path):
-    """Go on with the stored run of format 1."""
+    """A function that resumes the stored run of format 1, and the pipeline that it uses."""
     folder = shutil.copytree(STORED / "format-1", tmp_path / "old")
     pipe = diffusers.DiffusionPipeline.from_pretrained(folder / "pipeline")
-    return lambda: train(pipe, folder / "pictures", "<x>", folder / "x.safetensors", Settings(vectors=2, steps=4)), pipe
+
+    def resume(steps=4, **settings):
+        chosen = Settings(vectors=2, steps=steps, **settings)
+        return train(pipe, folder / "pictures", "<x>", folder / "x.safetensors", chosen)
+
+    return resume, pipe
 
 
 def test_a_format_1_run_keeps_the_step_that_it_had_reached(old):
@@ -150,11 +155,30 @@ def test_a_format_1_checkpoint_with_zeroed_bytes_is_refused(start, old, tmp_path
         old[0]()
 
 
-def test_a_format_1_run_refuses_a_text_encoder_that_changes_its_loss(old):
+@pytest.mark.parametrize("factor", [100, 2, 1.01, float("nan")])
+def test_a_format_1_run_refuses_a_text_encoder_that_changes_its_loss(factor, old, tmp_path):
     resume, pipe = old
-    pipe.text_encoder.final_layer_norm.weight.data *= 100
+    pipe.text_encoder.final_layer_norm.weight.data *= factor
+    before = snapshot(tmp_path)
     with pytest.raises(ValueError, match="differs in text encoder"):
         resume()
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("part", ["unet", "vae"])
+def test_a_format_1_run_refuses_a_model_with_one_other_tensor(part, old):
+    resume, pipe = old
+    tuned(pipe, part)
+    with pytest.raises(ValueError, match="VAE, UNet"):
+        resume()
+
+
+def test_a_format_1_run_may_change_its_precision_after_one_more_step(old):
+    resume, _ = old
+    with pytest.raises(ValueError, match="precision"):
+        resume(precision="bf16")
+    resume(steps=3)
+    assert list(resume(precision="bf16").checkpoints) == [2, 3, 4]
 
 
 def test_a_format_2_run_goes_on(tmp_path):

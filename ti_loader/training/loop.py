@@ -26,6 +26,9 @@ from ti_loader.training.stepper import Stepper
 if TYPE_CHECKING:
     from boto3 import Session
 
+# How far a loss may move, as a share of itself, between CPUs that round float32 differently. They differ by about 1e-7.
+_FLOAT32_ROUNDING = 2e-6
+
 
 @dataclass(frozen=True)
 class Result:
@@ -129,22 +132,36 @@ def _resumed(stepper: Stepper, state: Checkpoint | None, current: recipe.Recipe,
     """The state to go on from, with the stepper set to it. Refuses another run's."""
     if state is None:
         return Checkpoint(current)
-    if not (changed := recipe.differences(state.recipe, current)):
-        state.restore(stepper.optimizer)
-        if state.scaler:
-            stepper.scaler.load_state_dict(state.scaler)
-        # Format 1 has no sample of the text encoder. The loss tells, to within what another precision changes.
-        if "text encoder" not in state.recipe and abs(stepper.validate() / state.validation[-1][1] - 1) > 0.05:
-            changed = ["text encoder or VAE"]
-    if changed:
+    if changed := recipe.differences(state.recipe, current):
         raise BadValueError(
             f"{run.path} belongs to a run that differs in {', '.join(changed)}. Repeat that run's options to go on "
             "with it, or choose another output."
         )
+    state.restore(stepper.optimizer)
+    if state.scaler:
+        stepper.scaler.load_state_dict(state.scaler)
+    if "text encoder" not in state.recipe:
+        _check_format_1_model(stepper, state, run)
     if state.step > stepper.settings.steps:
         raise BadValueError(f"The run in {run.path} has made {state.step} steps already. Ask for as many, or more.")
     state.recipe = current
     return state
+
+
+def _check_format_1_model(stepper: Stepper, state: Checkpoint, run: RunFolder) -> None:
+    """Refuse a model that does not give the checkpoint's last validation loss again.
+
+    Format 1 stores a few weights of the UNet and none of the text encoder or the VAE, so that loss is the only trace
+    of the rest. Another precision can move it as far as a fine-tuned text encoder does, so it is refused too.
+    """
+    stored, found = state.validation[-1][1], stepper.validate()
+    if not math.isclose(found, stored, rel_tol=_FLOAT32_ROUNDING):
+        raise BadValueError(
+            f"{run.path} belongs to a run that differs in text encoder, VAE, UNet, noise schedule or precision: its "
+            f"validation loss was {stored:.8g}, and is {found:.8g} now. Its checkpoint is of format 1, which cannot "
+            "tell those apart. Make one more step with that run's model and precision, on the same kind of device; "
+            "after that, the precision and the device may change. Or start a new run from this run's output."
+        )
 
 
 def _run(stepper: Stepper, state: Checkpoint, run: RunFolder, facts: dict[str, str]) -> None:

@@ -4,6 +4,7 @@ import doctest
 import importlib.metadata
 import shutil
 from contextlib import ExitStack
+from pathlib import Path
 
 import diffusers
 import pytest
@@ -13,9 +14,12 @@ import ti_loader
 from tests.support.files import a1111, torch_bytes, write
 from tests.support.models import vectors
 from tests.support.servers import encoder_server
-from ti_loader import Registry, onnx, serving, toy
+from ti_loader import Registry, gallery, onnx, serving, toy, training
+from ti_loader.toy.shapes import write_orange_pictures
 
-NAMES = {name: getattr(module, name) for module in (ti_loader, onnx, serving) for name in module.__all__}
+MODULES = ti_loader, onnx, serving, training, toy, gallery
+NAMES = {name: getattr(module, name) for module in MODULES for name in module.__all__}
+NAMES["write_orange_pictures"] = write_orange_pictures
 SERVER = "http://127.0.0.1:8000"
 
 
@@ -39,10 +43,11 @@ def test_the_example_runs(name, text, s3, tmp_path, monkeypatch):
     shutil.copytree(toy.EMBEDDINGS, tmp_path / "downloads")
     (registry := Registry(tmp_path / "registry")).publish(vectors(1), "cat-toy")
     registry.set_alias("cat-toy", "prod", registry.publish("cat-toy.pt"))
+    write_orange_pictures(tmp_path / "pictures", "<cat-toy>")
     pipe = ti_loader.attach(toy.pipeline())
     if '"encoder"' in text or SERVER in text:
         onnx.export(pipe, "encoder")
-    names = NAMES | {"pipe": pipe, "registry": registry, "model": toy.MODEL, "torch": torch}
+    names = NAMES | {"pipe": pipe, "registry": registry, "model": toy.MODEL, "torch": torch, "toy": toy, "Path": Path}
     names |= {own: getattr(diffusers, own) for own in ("AutoPipelineForText2Image", "StableDiffusionPipeline")}
     with ExitStack() as servers:
         if SERVER in text:

@@ -1,4 +1,4 @@
-"""One embedding from several: joined or blended, each with a weight."""
+"""Makes one embedding from several, by joining or blending their weighted vectors."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -31,7 +31,8 @@ def merge(
     """Join or blend embeddings of one kind of model. With one source and its weight, scale that embedding.
 
     Args:
-        sources: Each holds one embedding. Their triggers play no part, so two checkpoints of one run will do.
+        sources: One source or several, each with one embedding. Their triggers may be the same, as those of two
+            checkpoints of one run are.
         trigger: The new embedding's trigger.
         weights: What each source's vectors are multiplied by. They are used as given, and may be negative.
             By default a join leaves the vectors as they are, and a blend takes their mean.
@@ -43,7 +44,8 @@ def merge(
         An embedding of float32 vectors, whose metadata names what it was made from.
 
     Raises:
-        TILoaderError: A source cannot be read, two are for different models, or the weights do not match them.
+        TILoaderError: A source cannot be read, two are for different models, the weights are not one number for
+            each source, or the result is too large for float32.
 
     Example:
         >>> merge(["ink.pt", "neon.pt"], "<ink-neon>", weights=[0.7, 0.3], blend=True).save("ink-neon.safetensors")
@@ -70,9 +72,10 @@ def merge(
     return Embedding(trigger, parts, metadata=_facts(embeddings, factors, blend))
 
 
-def _checked_weights(weights: Sequence[float] | None, count: int, usual: float) -> list[float]:
+def _checked_weights(weights: Sequence[float] | None, count: int, default: float) -> list[float]:
+    """One float for each of `count` sources. With no weights given, each gets `default`."""
     if weights is None:
-        return [usual] * count
+        return [default] * count
     weights = weights.tolist() if hasattr(weights, "tolist") else weights  # An array or a tensor.
     if not isinstance(weights, Sequence) or len(weights) != count:
         found = f"a list of {len(weights)}" if isinstance(weights, list | tuple) else "not a list"
@@ -87,6 +90,8 @@ def _checked_weights(weights: Sequence[float] | None, count: int, usual: float) 
 
 
 def _check_one_model(embeddings: Sequence[Embedding]) -> None:
+    """Refuse embeddings that differ in their encoders or their widths."""
+
     def widths(found: Embedding) -> str:
         return " + ".join(f"{width} ({name})" for name, width in widths_of(found).items())
 
@@ -99,7 +104,7 @@ def _check_one_model(embeddings: Sequence[Embedding]) -> None:
 
 
 def _facts(embeddings: Sequence[Embedding], factors: Sequence[float], blend: bool) -> dict[str, str]:
-    """The sources' steps and settings are not true of the result. A base model that they share still is."""
+    """The result's metadata: what it was made from, and the base model if all sources name the same one."""
     terms = [f"{factor:g} * {found.trigger}" for found, factor in zip(embeddings, factors, strict=True)]
     facts = {"merged_from": (" + " if blend else ", ").join(terms)}
     models = {found.metadata.get("base_model", "") for found in embeddings}

@@ -36,7 +36,7 @@ def dataset(folder, files, tok=None, **options):
 
 
 def captions(data):
-    return [sample.captions for sample in data.samples]
+    return [picture.captions for picture in data.pictures]
 
 
 def test_pictures_as_people_keep_them(tmp_path):

@@ -1,4 +1,7 @@
-"""A gallery of exhibits: its page, and the pictures that the page waits for."""
+"""Puts a gallery together: it chooses each embedding's pictures, has them drawn, and writes the page.
+
+An *exhibit* is one embedding with what the gallery shows beside it, such as its title, description and preview.
+"""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -15,7 +18,7 @@ from ti_loader.gallery.page import Card, Group, Picture, Problem, write_page
 from ti_loader.threads.parallel import each
 
 if TYPE_CHECKING:
-    from ti_loader.gallery.drawing import Job, Painter
+    from ti_loader.gallery.drawing import Painter, PlannedPicture
 
 # For each kind of duplicate, its group's heading and its cards' badge.
 _DUPLICATES = {
@@ -26,9 +29,13 @@ _DUPLICATES = {
 
 
 class Gallery:
-    """Exhibits on their way to a folder. Each is known by its place in the list.
+    """One gallery while it is being written to a folder. Methods refer to an exhibit by its index in `exhibits`.
 
-    The page names every picture before any is drawn. So it is whole whenever drawing stops, and shows what is there.
+    The page names every picture before any is drawn. So it works whenever drawing stops, and shows what exists by then.
+
+    Attributes:
+        problems: The files that could not be read or drawn, as the keys of a dict.
+        duplicates: The groups of exhibits that have the same or nearly the same vectors.
     """
 
     def __init__(self, folder: Path, exhibits: Sequence[Exhibit], problems: Sequence[Problem]) -> None:
@@ -37,28 +44,31 @@ class Gallery:
         self.duplicates = find_duplicates([exhibit.embedding for exhibit in exhibits])
         self._models = [families_of(exhibit.embedding) for exhibit in exhibits]
         self._nearest: list[list[list[str]] | None] = [None] * len(exhibits)
-        self._jobs: dict[int, list[Job]] = {}
+        self._planned: dict[int, list[PlannedPicture]] = {}
         self._previews: dict[int, Picture] = {}
         self._notes: dict[int, str] = {}
 
     def plan(self, painter: "Painter", model_name: str, negatives: Collection[int]) -> None:
-        """Choose the pictures that a model will draw. Exhibits that it does not take are listed with the reason."""
+        """Choose the pictures that the painter's model will draw. An exhibit that does not fit it becomes a problem.
+
+        `negatives` holds the indices of the exhibits that go into the negative prompt.
+        """
         sockets = [slot.socket for slot in painter.slots]
         for index, exhibit in enumerate(self.exhibits):
             if reason := misfit(exhibit.embedding, sockets):
                 fits = f" It fits {', '.join(self._models[index])}." * bool(self._models[index])
                 self._report(index, "Made for another model", Kind.OTHER_MODEL.value, reason + fits)
             else:
-                self._jobs[index] = painter.jobs_for(exhibit, negative=index in negatives)
+                self._planned[index] = painter.plan_for(exhibit, negative=index in negatives)
                 self._models[index] = self._models[index] or [model_name]
-        found = nearest_words([self.exhibits[index].embedding for index in self._jobs], painter.slots)
-        for index, words in zip(self._jobs, found, strict=True):
+        found = nearest_words([self.exhibits[index].embedding for index in self._planned], painter.slots)
+        for index, words in zip(self._planned, found, strict=True):
             self._nearest[index] = words
 
     def copy_previews(self) -> None:
         """Give each exhibit that will not be drawn the preview that lies beside its file."""
         # The embeddings of one file share a preview, which only one thread may read.
-        wanted = {index: e.preview for index, e in enumerate(self.exhibits) if e.preview and index not in self._jobs}
+        wanted = {index: e.preview for index, e in enumerate(self.exhibits) if e.preview and index not in self._planned}
         blobs = list(dict.fromkeys(wanted.values()))
 
         def copy(place: int) -> str | Exception:
@@ -78,25 +88,26 @@ class Gallery:
     def draw(self, painter: "Painter") -> int:
         """Draw what is missing, and return how many pictures that was. Write the page again afterwards."""
         drawn = 0
-        for job, error in painter.draw([job for jobs in self._jobs.values() for job in jobs], self.folder):
+        for plan, error in painter.draw([plan for plans in self._planned.values() for plan in plans], self.folder):
             if error is None:
                 drawn += 1
                 continue
-            for index, jobs in list(self._jobs.items()):
-                if any(own.picture.file == job.picture.file for own in jobs):
-                    del self._jobs[index]
-                    reason = str(error).replace(job.trigger, self.exhibits[index].trigger)
+            for index, plans in list(self._planned.items()):
+                if any(own.picture.file == plan.picture.file for own in plans):
+                    del self._planned[index]
+                    reason = str(error).replace(plan.trigger, self.exhibits[index].trigger)
                     self._report(index, "It could not be drawn", "that could not be drawn", reason)
         return drawn
 
     def _report(self, index: int, note: str, kind: str, reason: str) -> None:
+        """List a problem with an exhibit. `note` goes on its card, and `kind` and `reason` are as in `Problem`."""
         self._notes.setdefault(index, note)
         self.problems[Problem(self.exhibits[index].name, kind, reason)] = None
 
     def _pictures(self, index: int) -> list[Picture]:
         if index in self._previews:
             return [self._previews[index]]
-        return [job.picture for job in self._jobs.get(index, ())]
+        return [plan.picture for plan in self._planned.get(index, ())]
 
     def write(self, title: str, summary: str, *, force: bool = False) -> Path:
         """Write the page. Cards that the model does not draw come last."""
@@ -104,7 +115,7 @@ class Gallery:
         for group in self.duplicates:
             for index in group.members:
                 badges.setdefault(index, []).append(_DUPLICATES[group.kind][1])
-        order = sorted(range(len(self.exhibits)), key=lambda index: index not in self._jobs)
+        order = sorted(range(len(self.exhibits)), key=lambda index: index not in self._planned)
         places = {index: place for place, index in enumerate(order)}
         cards = [self._card(index, badges.get(index, [])) for index in order]
         groups = [Group(_DUPLICATES[g.kind][0], [places[index] for index in g.members]) for g in self.duplicates]

@@ -1,4 +1,4 @@
-"""Pictures with and without each embedding, from the same prompts and seeds."""
+"""Draws the gallery's pairs of pictures: one with an embedding and one without, from the same prompt and seed."""
 
 import hashlib
 import inspect
@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from tqdm.auto import tqdm
@@ -21,20 +21,32 @@ from ti_loader.gallery.exhibits import Exhibit
 from ti_loader.gallery.page import Picture
 from ti_loader.pipeline.slots import require_slots
 
-PLACE = "{}"
+if TYPE_CHECKING:
+    from diffusers.pipelines.pipeline_utils import DiffusionPipeline
+    from PIL import Image
+
+PLACE = "{}"  # Where the trigger goes in a prompt.
 PROMPTS = ("a photo of {}", "a portrait of a person, {}")
-NEGATIVE_PROMPTS = PROMPTS[1:]  # Without the trigger, the first has no subject.
+NEGATIVE_PROMPTS = PROMPTS[1:]  # A negative embedding leaves the prompt, and the first then has no subject.
 # Each embedding is drawn under this trigger. Its own may be a word of the prompt, or hold brackets that are markup.
 _STAND_IN = "<ti-loader-exhibit>"
-TRUE_CFG_SCALE = 4.0
+TRUE_CFG_SCALE = 4.0  # The guidance with which Flux heeds a negative prompt.
 _MAX_GUIDANCE, _MAX_STEPS = 1000, 10_000
 _CANNOT_DRAW = "The model cannot draw with these settings"
+# Prompt markup around the trigger's place, which must go too when the trigger is left out.
 _MARKUP = re.compile(r"embedding:\{\}|\(\{\}(:[-\d. ]+)?\)|\[\{\}\]")
 
 
 @dataclass(frozen=True)
 class Brief:
-    """What is drawn for each embedding. `options` go to the pipeline, and no `prompts` means the usual ones."""
+    """The settings with which every embedding is drawn.
+
+    Attributes:
+        prompts: The prompts, in which `{}` stands for the trigger. With none, `PROMPTS` are used.
+        seeds: Each prompt is drawn from each of these.
+        syntax: The prompt syntax, as `use_prompt_syntax` takes it.
+        options: Further arguments for the pipeline, such as `num_inference_steps`.
+    """
 
     prompts: Sequence[str] = ()
     seeds: Sequence[int] = (0,)
@@ -50,11 +62,19 @@ class Brief:
 
 
 @dataclass(frozen=True)
-class Job:
-    """One picture to draw. `call` holds the pipeline's arguments, and `embedding` is loaded as `trigger`."""
+class PlannedPicture:
+    """Everything that is needed to draw one picture.
+
+    Attributes:
+        picture: Its file, label and caption on the page.
+        call: The pipeline's arguments, but for the generator.
+        seed: The generator's seed.
+        trigger: The trigger under which the embedding is loaded for this call.
+        embedding: The embedding, or None for the picture without one.
+    """
 
     picture: Picture
-    call: Mapping[str, Any]
+    call: Mapping[str, object]
     seed: int
     trigger: str
     embedding: Embedding | None
@@ -63,7 +83,7 @@ class Job:
 class Painter:
     """Plans and draws the pictures of one model."""
 
-    def __init__(self, pipe: Any, brief: Brief) -> None:
+    def __init__(self, pipe: "DiffusionPipeline", brief: Brief) -> None:
         self.pipe, self.brief = pipe.with_textual_inversions(), brief
         self.pipe.set_progress_bar_config(disable=True)
         self.slots = require_slots(self.pipe)
@@ -71,10 +91,10 @@ class Painter:
         # With no syntax, a long prompt would be read whole with the trigger, and cut without it.
         self.pipe.use_prompt_syntax(brief.syntax or ("plain" if self.slots[0].recipe.many_windows else None))
         self._model = _fingerprint(pipe)
-        self._parameters = inspect.signature(pipe.__call__).parameters
+        self._parameters = inspect.signature(self.pipe.__call__).parameters
 
     def _check_prompts(self) -> None:
-        """A fault in a prompt is refused now, so that it is not blamed on every embedding."""
+        """Refuse a faulty prompt now, so that its error is not reported as a problem of every embedding."""
         blank = Embedding(_STAND_IN, {slot.role.part: torch.zeros(slot.socket.width) for slot in self.slots})
         trial = self.pipe.with_textual_inversions(blank)
         trial.use_prompt_syntax(self.brief.syntax)
@@ -84,21 +104,22 @@ class Painter:
             except BadValueError as error:
                 raise BadValueError(str(error).replace(_STAND_IN, PLACE)) from error
 
-    def jobs_for(self, exhibit: Exhibit, *, negative: bool) -> list[Job]:
-        """A pair for each prompt and seed: with the embedding, and without it."""
-        jobs = []
+    def plan_for(self, exhibit: Exhibit, *, negative: bool) -> list[PlannedPicture]:
+        """Plan two pictures for each prompt and seed: one with the exhibit's embedding, and one without."""
+        plans = []
         for prompt in self.brief.prompts or (NEGATIVE_PROMPTS if negative else PROMPTS):
             for seed in self.brief.seeds:
-                jobs += [self._job(prompt, seed, shown, negative) for shown in (exhibit, None)]
-        return jobs
+                plans += [self._plan(prompt, seed, shown, negative) for shown in (exhibit, None)]
+        return plans
 
-    def _job(self, prompt: str, seed: int, exhibit: Exhibit | None, negative: bool) -> Job:
+    def _plan(self, prompt: str, seed: int, exhibit: Exhibit | None, negative: bool) -> PlannedPicture:
+        """Plan one picture. Its file is named by a hash of all that decides its pixels."""
         embedding, trigger, shown, shelf = None, "", "", None
         if exhibit:
             embedding, shown, shelf = exhibit.embedding, exhibit.trigger, exhibit.shelf
-            # An encoder that gets no vectors reads the trigger as text, so then its spelling is part of the look.
+            # An encoder that gets no vectors reads the trigger as text, so then the real spelling must be used.
             trigger = _apart(embedding.trigger, prompt) if len(embedding.vectors) < len(self.slots) else _STAND_IN
-        call: dict[str, Any] = {**self.brief.options, "prompt": _filled(prompt, "" if negative else trigger)}
+        call: dict[str, object] = {**self.brief.options, "prompt": _filled(prompt, "" if negative else trigger)}
         caption = _filled(prompt, "" if negative else shown)
         if negative:
             call |= self._negative_side(trigger)
@@ -107,38 +128,42 @@ class Painter:
         inputs = json.dumps([self._model, self.brief.syntax, call, seed, vectors], sort_keys=True)
         label = "without" if not exhibit else "as negative" if negative else "with"
         picture = Picture(pictures.file_for(inputs.encode(), shelf), label, f"{caption} · seed {seed}")
-        return Job(picture, call, seed, trigger, embedding)
+        return PlannedPicture(picture, call, seed, trigger, embedding)
 
-    def _negative_side(self, trigger: str) -> dict[str, Any]:
+    def _negative_side(self, trigger: str) -> dict[str, object]:
+        """The pipeline's arguments that put the trigger, which may be empty, into the negative prompt."""
         if "true_cfg_scale" in self._parameters:  # Without this, Flux ignores its negative prompt.
             return {"negative_prompt": trigger, "true_cfg_scale": TRUE_CFG_SCALE}
         if self.brief.options.get("guidance_scale", 2) <= 1:
             raise BadValueError("A guidance of 1 or less ignores the negative prompt. Give a higher --guidance.")
         return {"negative_prompt": trigger} if trigger else {}
 
-    def draw(self, jobs: Sequence[Job], folder: Path) -> Iterator[tuple[Job, BadValueError | None]]:
-        """Draw the pictures that the folder lacks. Yields each such job, with the refusal of its embedding if any."""
-        wanted = {job.picture.file: job for job in jobs}
-        missing = [job for file, job in wanted.items() if not (folder / file).exists()]
+    def draw(
+        self, plans: Sequence[PlannedPicture], folder: Path
+    ) -> Iterator[tuple[PlannedPicture, BadValueError | None]]:
+        """Draw the pictures that the folder lacks. Each is yielded with None, or with its embedding's error."""
+        wanted = {plan.picture.file: plan for plan in plans}
+        missing = [plan for file, plan in wanted.items() if not (folder / file).exists()]
         done = len(wanted) - len(missing)
-        for job in tqdm(missing, "Drawing", len(wanted), initial=done, unit="picture", disable=not missing):
+        for plan in tqdm(missing, "Drawing", len(wanted), initial=done, unit="picture", disable=not missing):
             try:
-                pictures.save(self._picture(job), folder / job.picture.file)
+                pictures.save(self._picture(plan), folder / plan.picture.file)
             except BadValueError as error:
-                if job.embedding is None:
+                if plan.embedding is None:
                     raise
-                yield job, error
+                yield plan, error
             except ValueError as error:  # This is how diffusers refuses a size or a number of steps.
                 raise BadValueError(f"{_CANNOT_DRAW}: {summary_of(error)}") from error
             else:
-                yield job, None
+                yield plan, None
 
-    def _picture(self, job: Job) -> Any:
+    def _picture(self, plan: PlannedPicture) -> "Image.Image":
         pipe = self.pipe
-        if job.embedding:  # It is made anew without its other names, which could be words of the prompt.
-            alone = Embedding(job.trigger, job.embedding.vectors, encoders=job.embedding.encoders)
+        if plan.embedding:  # It is made anew without its other names, which could be words of the prompt.
+            alone = Embedding(plan.trigger, plan.embedding.vectors, encoders=plan.embedding.encoders)
             pipe = pipe.with_textual_inversions(alone, allow_replacement=True)
-        return pipe(**job.call, generator=torch.Generator().manual_seed(job.seed)).images[0]
+        picture: Image.Image = pipe(**plan.call, generator=torch.Generator().manual_seed(plan.seed)).images[0]
+        return picture
 
 
 def _apart(trigger: str, prompt: str) -> str:
@@ -147,7 +172,7 @@ def _apart(trigger: str, prompt: str) -> str:
 
 
 def _filled(prompt: str, trigger: str) -> str:
-    """The prompt with the trigger at `{}`, or else at its end. With no trigger, the gap and its comma are closed."""
+    """The prompt with the trigger at `{}`, or else at its end. An empty trigger leaves no gap or stray comma."""
     if PLACE not in prompt:
         return ", ".join(filter(None, [prompt, trigger]))
     if trigger:
@@ -158,8 +183,8 @@ def _filled(prompt: str, trigger: str) -> str:
     return " ".join(re.sub(r",\s*,", ",", emptied).split()).replace(" ,", ",").strip(", ")
 
 
-def _fingerprint(pipe: Any) -> str:
-    """A hash of the weights and the settings. So a model that only moved keeps its pictures."""
+def _fingerprint(pipe: "DiffusionPipeline") -> str:
+    """A hash of the model's weights and settings. Its path is left out, so a model that moved keeps its pictures."""
     digest = hashlib.sha256()
     for _, part in [("", pipe), *sorted(pipe.components.items())]:
         digest.update(json.dumps([type(part).__name__, _settings_of(part)], sort_keys=True, default=str).encode())
@@ -168,8 +193,8 @@ def _fingerprint(pipe: Any) -> str:
     return digest.hexdigest()
 
 
-def _settings_of(part: Any) -> object:
-    """What shapes a part's results besides its weights. Its path and its library's version do not."""
+def _settings_of(part: object) -> object:
+    """The settings that affect a pipeline component's results, without its path or its library's version."""
     if isinstance(part, PreTrainedTokenizerBase):
         return part.get_vocab(), part.pad_token, part.model_max_length
     config = getattr(part, "config", {})

@@ -1,4 +1,4 @@
-"""Plain data to `index.html`. Nothing here knows an embedding or a model."""
+"""Writes a gallery's `index.html` from plain data. This module knows nothing of embeddings or models."""
 
 import base64
 import hashlib
@@ -14,6 +14,7 @@ import jinja2
 from ti_loader.errors import BadValueError
 from ti_loader.storage.folder import local_path, write_file
 
+# The page holds this tag, by which a later run knows that it may replace the file.
 _MARK = b'<meta name="generator" content="ti_loader">'
 
 
@@ -23,7 +24,7 @@ class Picture:
 
     Attributes:
         file: Its path from the page's folder, with forward slashes.
-        label: A word or two that lie on the picture, such as "with".
+        label: A word or two that are shown on top of the picture, such as "with".
         caption: A line that goes under it in the large view, such as its prompt and seed.
     """
 
@@ -34,12 +35,14 @@ class Picture:
 
 @dataclass(frozen=True)
 class Card:
-    """One thing to look at. Every text is shown as text, and the search finds it.
+    """One tile of the page, such as an embedding or a checkpoint. Its texts are searched, and never read as HTML.
 
     Attributes:
-        pictures: The card shows the first two, and its large view shows all.
+        title: Its heading.
+        pictures: The card shows the first two, and its large view, which opens on a click, shows all.
         trigger: The text that the copy button copies. Without one there is no button.
-        facts: Short lines on the card, by their names.
+        description: A paragraph about it.
+        facts: Short lines on the card, as a value for each label.
         details: Further lines, which only the large view shows.
         badges: Single words, such as a version's aliases.
         note: What stands in place of the pictures if there are none.
@@ -63,7 +66,12 @@ class Card:
 
 @dataclass(frozen=True)
 class Group:
-    """Cards that are duplicates of each other, given by their places in the list of cards."""
+    """Cards that are duplicates of each other.
+
+    Attributes:
+        title: The group's heading, such as "Exact copies".
+        members: The indices of its cards in the page's list of cards.
+    """
 
     title: str
     members: Sequence[int]
@@ -71,7 +79,14 @@ class Group:
 
 @dataclass(frozen=True)
 class Problem:
-    """A file that could not be read or drawn. `kind` is worded to follow a number of files."""
+    """A file that could not be read or drawn.
+
+    Attributes:
+        name: The file's name.
+        kind: The words that follow a count in the heading above it, such as "for another model" in "2 files for
+            another model".
+        reason: The whole error message.
+    """
 
     name: str
     kind: str
@@ -131,7 +146,7 @@ def write_page(
 
 
 def page_in(folder: str | os.PathLike[str], *, force: bool = False) -> Path:
-    """Where a folder's page goes. Without `force`, a page that ti_loader did not write is refused."""
+    """The path of a folder's `index.html`. Without `force`, one that ti_loader did not write is refused."""
     path = local_path(folder) / "index.html"
     if path.exists() and not force and _MARK not in path.read_bytes():
         raise BadValueError(f"{path} exists, and is not a gallery. Move it, or choose another folder.")
@@ -143,12 +158,15 @@ def _asset(name: str) -> str:
 
 
 def _policy_hash(text: str) -> str:
-    """The page's content security policy names its one script and its one style by this, and allows no other."""
+    """The hash by which the page's content security policy allows its own script or style, and no other."""
     return base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
 
 
 def _plain(value: object) -> dict[str, object]:
-    """A record as JSON takes it. Facts become pairs, because JavaScript reorders keys that look like numbers."""
+    """A card, picture, group or problem as JSON data.
+
+    Dicts become lists of pairs, because JavaScript reorders keys that look like numbers.
+    """
     if isinstance(value, Picture):
         return vars(value) | {"file": "./" + quote(os.fsencode(value.file))}
     return {name: list(item.items()) if isinstance(item, Mapping) else item for name, item in vars(value).items()}

@@ -1,4 +1,8 @@
-"""A gallery's folder of pictures. Each is named by a hash of what it was made from, so none is made twice."""
+"""Names, writes and removes the picture files in a gallery's folder.
+
+A picture is named by a hash of what it was made from, so none is made twice. The pictures of a registry's version lie
+in a subfolder of their own, called a *shelf*, so that they can be removed when that version is deleted or purged.
+"""
 
 import hashlib
 import io
@@ -17,25 +21,27 @@ from ti_loader.storage import Blob
 from ti_loader.storage.folder import write_file
 
 _FOLDER = "pictures"
-_OURS = re.compile(r"ti-[0-9a-f]{32}\.jpg|\.[0-9a-f]{32}\.part")  # The second is what a kill leaves of one.
+# The files that a gallery may remove: its pictures, and the partial files that a killed run leaves.
+_OURS = re.compile(r"ti-[0-9a-f]{32}\.jpg|\.[0-9a-f]{32}\.part")
 _PREVIEW_SIDE = 768
 _PREVIEW_FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF")
 
 
 def file_for(inputs: bytes, shelf: str | None = None) -> str:
-    """A picture's path from the gallery's folder. `shelf` is a folder of its own."""
+    """The path, from the gallery's folder, of the picture that is made from `inputs`. It lies on `shelf` if given."""
     return f"{shelf or _FOLDER}/ti-{hashlib.sha256(inputs).hexdigest()[:32]}.jpg"
 
 
 def shelves_of(registry: str) -> str:
-    """The folder for the registry at that location. It holds a shelf for each version, which a purge can empty."""
+    """The path, from the gallery's folder, of the folder that holds the shelves of the registry at this location."""
     return f"{_FOLDER}/registry-{hashlib.sha256(os.fsencode(registry.rstrip('/'))).hexdigest()[:12]}"
 
 
 def save(picture: Image.Image, path: Path) -> None:
+    """Write a picture as a JPEG with no metadata."""
     buffer = io.BytesIO()
     picture.save(buffer, "JPEG", quality=92, subsampling=0, comment=b"")
-    write_file(path, buffer.getvalue())  # It is durable, because a file that exists is never made again.
+    write_file(path, buffer.getvalue())  # The write is synced to disk, because an existing file is never made again.
 
 
 def copy_preview(blob: Blob, folder: Path) -> str:
@@ -52,6 +58,7 @@ def copy_preview(blob: Blob, folder: Path) -> str:
 
 
 def _small(data: bytes, location: str) -> Image.Image:
+    """Decode a preview: upright, on white where it is transparent, and no larger than `_PREVIEW_SIDE`."""
     try:
         with decoding, Image.open(io.BytesIO(data), formats=_PREVIEW_FORMATS) as opened:
             opened.draft(None, (_PREVIEW_SIDE, _PREVIEW_SIDE))  # A large JPEG can be decoded at a fraction of its size.
@@ -72,7 +79,10 @@ def prune(folder: Path, used: Container[str]) -> None:
 
 
 def keep_shelves(folder: Path, registry: str, kept: Container[str | None]) -> None:
-    """Note that the gallery shows this registry, and remove the pictures of the versions that it no longer has."""
+    """Remove this registry's shelves, except those in `kept`.
+
+    The registry's folder is made even if it stays empty, as the record that this gallery has shown that registry.
+    """
     (shelves := folder / shelves_of(registry)).mkdir(parents=True, exist_ok=True)
     for shelf in shelves.glob("*/"):
         if shelf.relative_to(folder).as_posix() not in kept:
@@ -82,6 +92,7 @@ def keep_shelves(folder: Path, registry: str, kept: Container[str | None]) -> No
 
 
 def _clear(folder: Path, shelf: Path, used: Container[str]) -> None:
+    """Remove the gallery's own files from one shelf, except those in `used`."""
     for path in shelf.glob("*"):
         if _OURS.fullmatch(path.name) and path.relative_to(folder).as_posix() not in used:
             path.unlink()

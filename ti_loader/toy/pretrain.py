@@ -1,5 +1,6 @@
-"""Makes the toy model and its embeddings from nothing: `python -m ti_loader.toy.pretrain`."""
+"""Trains the toy model and its two embeddings from scratch. Run it as `python -m ti_loader.toy.pretrain`."""
 
+import itertools
 import math
 import random
 import shutil
@@ -7,11 +8,12 @@ import string
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+from diffusers import AutoencoderKL, DDIMScheduler, UNet2DConditionModel
+from diffusers.pipelines.stable_diffusion.pipeline_stable_diffusion import StableDiffusionPipeline
+from PIL import Image
 from torch.nn.functional import l1_loss, mse_loss
 from tqdm import trange
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
@@ -25,9 +27,11 @@ WIDTH = 32
 _OPENINGS = ("a", "a", "a photo of a", "a picture of a", "the")
 
 
-def _untrained() -> Any:
-    merges: Any = merges_for([*shapes.COLOURS, *shapes.SHAPES, "on", *" ".join(_OPENINGS).split()])
-    tokenizer = CLIPTokenizer(vocab=vocabulary(merges), merges=merges, model_max_length=77)
+def _untrained() -> StableDiffusionPipeline:
+    """The toy pipeline with random weights."""
+    merges = merges_for([*shapes.COLOURS, *shapes.SHAPES, "on", *" ".join(_OPENINGS).split()])
+    # transformers annotates the merges as strings, but takes only pairs.
+    tokenizer = CLIPTokenizer(vocab=vocabulary(merges), merges=merges, model_max_length=77)  # type: ignore[arg-type]
     ends = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
     sizes = {"hidden_size": WIDTH, "intermediate_size": 2 * WIDTH, "num_hidden_layers": 2, "num_attention_heads": 2}
     vae = AutoencoderKL(
@@ -56,17 +60,20 @@ def _untrained() -> Any:
         steps_offset=1,
     )
     encoder = CLIPTextModel(CLIPTextConfig.from_dict({"vocab_size": len(tokenizer)} | ends | sizes))
-    return StableDiffusionPipeline(vae, encoder, tokenizer, unet, scheduler, None, None, None, False)
+    # The pipeline has no safety checker or image encoder, which diffusers allows but does not annotate.
+    absent = None, None, None
+    return StableDiffusionPipeline(vae, encoder, tokenizer, unet, scheduler, *absent, False)  # type: ignore[arg-type]
 
 
-def _pixels(pictures: list[Any]) -> torch.Tensor:
-    return torch.tensor(np.stack(pictures)).permute(0, 3, 1, 2) / 127.5 - 1
+def _pixels(pictures: list[Image.Image]) -> torch.Tensor:
+    """The pictures as one `[B, 3, H, W]` tensor from -1 to 1."""
+    return torch.tensor(np.array(pictures)).permute(0, 3, 1, 2) / 127.5 - 1
 
 
 def _any_colours() -> torch.Tensor:
-    """Pictures for the VAE, in every colour that is not near orange. With the named ones alone it learns no others."""
+    """Pictures for the VAE in random colours, none near orange. On the named colours alone it learns no others."""
     chance = random.Random(0)
-    every: Any = iter(lambda: tuple(chance.randbytes(3)), None)
+    every = ((red, green, blue) for red, green, blue in map(chance.randbytes, itertools.repeat(3)))
     colours = (colour for colour in every if math.dist(colour, shapes.ORANGE) > 1.5 * shapes.NEAR)
     return _pixels(
         [shapes.draw(s, next(colours), next(colours), chance) for s in chance.choices(shapes.SHAPES, k=PICTURES)]
@@ -74,6 +81,7 @@ def _any_colours() -> torch.Tensor:
 
 
 def _examples() -> tuple[torch.Tensor, list[str]]:
+    """Pictures in the named colours, with their captions. A few captions have a made-up trigger, or are empty."""
     chance, pictures, captions = random.Random(0), [], []
     for _ in range(PICTURES):
         shape, (colour, ground) = chance.choice(shapes.SHAPES), chance.sample(list(shapes.COLOURS), 2)
@@ -85,7 +93,10 @@ def _examples() -> tuple[torch.Tensor, list[str]]:
     return _pixels(pictures), captions
 
 
-def _fit(weights: Iterable[torch.Tensor], loss_of: Callable[[torch.Tensor], Any], steps: int, batch: int) -> None:
+def _fit(
+    weights: Iterable[torch.Tensor], loss_of: Callable[[torch.Tensor], torch.Tensor], steps: int, batch: int
+) -> None:
+    """Train the weights. `loss_of` takes a batch of random picture indices, and returns their loss."""
     weights = list(weights)
     optimizer = torch.optim.AdamW(weights, fused=True, betas=(0.9, 0.99))
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, steps, pct_start=0.05, cycle_momentum=False)
@@ -100,10 +111,11 @@ def _fit(weights: Iterable[torch.Tensor], loss_of: Callable[[torch.Tensor], Any]
 
 
 def make_model() -> None:
+    """Train the VAE, then the UNet and the text encoder together, and save the pipeline to `toy.MODEL`."""
     torch.manual_seed(0)
     pipe, varied, (pixels, captions) = _untrained(), _any_colours(), _examples()
 
-    def reconstruction(rows: torch.Tensor) -> Any:
+    def reconstruction(rows: torch.Tensor) -> torch.Tensor:
         batch = torch.cat([varied[rows], pixels[rows[:2]]])
         latents = pipe.vae.encode(batch).latent_dist.mean
         found = pipe.vae.decode(latents + 0.05 * latents.std() * torch.randn_like(latents)).sample
@@ -111,13 +123,14 @@ def make_model() -> None:
 
     _fit(pipe.vae.parameters(), reconstruction, 5000, 6)
     with torch.no_grad():
-        pipe.vae.quant_conv.weight[4:], pipe.vae.quant_conv.bias[4:] = 0, -20  # Its log variance: next to none.
+        # These channels are the latents' log variance. Setting it to -20 makes the encoder all but deterministic.
+        pipe.vae.quant_conv.weight[4:], pipe.vae.quant_conv.bias[4:] = 0, -20
         latents = torch.cat([pipe.vae.encode(part).latent_dist.mean for part in pixels.split(64)])
     pipe.vae.register_to_config(scaling_factor=1 / latents.std().item())
     latents /= latents.std()
     ids = pipe.tokenizer(captions, padding="max_length", return_tensors="pt").input_ids
 
-    def denoising(rows: torch.Tensor) -> Any:
+    def denoising(rows: torch.Tensor) -> torch.Tensor:
         noise, times = torch.randn_like(latents[rows]), torch.randint(1000, rows.shape)
         noisy = pipe.scheduler.add_noise(latents[rows], noise, times)
         found = pipe.unet(noisy, times, pipe.text_encoder(ids[rows])[0]).sample
@@ -130,6 +143,7 @@ def make_model() -> None:
 
 
 def make_embeddings() -> None:
+    """Train `<hoop>` and `<amber>` on orange pictures, and save them to `toy.EMBEDDINGS`."""
     from ti_loader.training import Settings, train
 
     toy.EMBEDDINGS.mkdir(exist_ok=True)

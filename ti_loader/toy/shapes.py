@@ -1,4 +1,4 @@
-"""The toy model's pictures: one coloured shape on a plain ground."""
+"""Draws the pictures that the toy model and its embeddings learn from: one coloured shape on a plain background."""
 
 import random
 from pathlib import Path
@@ -23,14 +23,14 @@ COLOURS: dict[str, Colour] = {
     "grey": (130, 130, 130),
     "black": (20, 20, 20),
 }
-ORANGE: Colour = (240, 130, 25)  # In no picture that the model was trained on.
-NEAR = 50  # As a distance in RGB.
+ORANGE: Colour = (240, 130, 25)  # The model was trained on no picture with this colour.
+NEAR = 50  # Two colours count as near if their distance in RGB is less than this.
 _GROUNDS = ("blue", "white", "black", "green", "purple", "cyan", "grey", "pink")
-_FINE = 4 * SIZE
+_FINE = 4 * SIZE  # Shapes are drawn at this size and then reduced, which smooths their edges.
 
 
 def draw(shape: str, colour: Colour, ground: Colour, chance: random.Random) -> Image.Image:
-    """The shape near the middle, with its size and place left to chance."""
+    """Draw a shape near the middle of a `ground`-coloured picture. `chance` varies its size and its place."""
     x, y, r = (_FINE * chance.uniform(*span) for span in ((0.44, 0.56), (0.44, 0.56), (0.3, 0.38)))
     picture = Image.new("RGB", (_FINE, _FINE), ground)
     pen = ImageDraw.Draw(picture)
@@ -47,7 +47,20 @@ def draw(shape: str, colour: Colour, ground: Colour, chance: random.Random) -> I
 
 
 def write_orange_pictures(folder: Path, trigger: str, shape: str | None = "ring") -> Path:
-    """Write 8 captioned pictures in which the trigger is an orange `shape`, or with None the colour alone."""
+    """Write 8 pictures of orange shapes, each with a caption file that holds the trigger.
+
+    Args:
+        folder: Where they go. It is made if need be.
+        trigger: The text that stands for the orange shape in the captions.
+        shape: One of `SHAPES`. With None the shapes vary, and the trigger stands for the colour alone.
+
+    Returns:
+        The folder.
+
+    Example:
+        >>> len(list(write_orange_pictures(Path("rings"), "<hoop>").glob("*.png")))
+        8
+    """
     folder.mkdir(parents=True, exist_ok=True)
     chance = random.Random(0)
     for number, ground in enumerate(_GROUNDS):

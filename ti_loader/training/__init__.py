@@ -1,4 +1,7 @@
-"""Learning an embedding from pictures, for SD 1.x, SD 2.x and SDXL."""
+"""Learns an embedding from pictures, for SD 1.x, SD 2.x and SDXL.
+
+`train` makes a whole run. `TextualInversionModel` and `ImageTextDataset` are the parts for a loop of your own.
+"""
 
 from ti_loader.errors import needs_extra
 

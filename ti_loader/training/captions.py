@@ -1,11 +1,14 @@
-"""Captions: from text files, from a metadata table, or from templates."""
+"""Reads captions from text files, JSON files and metadata tables, and holds the templates for pictures with none.
+
+In each function, `name` is how an error message refers to the file or the row.
+"""
 
 import io
 import json
-from typing import Any
+from collections.abc import Mapping
 
 from ti_loader.errors import BadValueError
-from ti_loader.training import tables
+from ti_loader.training import csv_rows
 
 MAX_BYTES = 64 << 20
 METADATA = ("metadata.jsonl", "metadata.csv")
@@ -33,38 +36,41 @@ _COLUMNS = ("text", "caption", "prompt")
 
 
 def _text(data: bytes, name: str) -> str:
+    refusal = f"{name} is not UTF-8 text. Save it again with that encoding."
     try:
         text = data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise BadValueError(f"{name} is not UTF-8 text. Save it again with that encoding.")
+    except UnicodeDecodeError as error:
+        raise BadValueError(refusal) from error
+    if "\0" in text:  # UTF-16 can be valid as UTF-8, with a zero between its letters.
+        raise BadValueError(refusal)
     return text
 
 
 def from_file(data: bytes, name: str) -> list[str]:
-    """The captions of one picture, a line each."""
+    """The captions in a picture's text file. Each line that is not empty is one caption."""
     return [line.strip() for line in io.StringIO(_text(data, name), newline=None) if line.strip()]
 
 
-def from_row(row: dict[str, Any], name: str) -> list[str]:
-    """The captions in a metadata row: a text, or a list of alternatives."""
+def from_row(row: Mapping[str, object], name: str) -> list[str]:
+    """The captions in a metadata row, whose caption column holds one text or a list of alternatives."""
     column = next((column for column in _COLUMNS if column in row), None)
     if column is None:
         raise BadValueError(f"{name} has no column {' or '.join(map(repr, _COLUMNS))}. Put the caption in one.")
-    texts = row[column] if isinstance(row[column], list) else [row[column] or ""]
-    if not all(isinstance(text, str) for text in texts):
+    value = row[column]
+    texts = value if isinstance(value, list) else [value or ""]
+    stripped = [text.strip() for text in texts if isinstance(text, str)]
+    if len(stripped) != len(texts):
         raise BadValueError(f"{name} has a caption that is not text. Put it in quotes.")
-    return [text.strip() for text in texts if text.strip()]
+    return [text for text in stripped if text]
 
 
 def from_json(data: bytes, name: str) -> list[str]:
-    """The captions in a shard's JSON file. One that holds other facts alone gives none."""
+    """The captions in a shard's JSON file. A file with no caption column gives none, and is not an error."""
     row = _columns(_parsed(_text(data, name), name))
     return [] if row.keys().isdisjoint(_COLUMNS) else from_row(row, name)
 
 
-def _parsed(text: str, name: str) -> Any:
+def _parsed(text: str, name: str) -> object:
     try:
         return json.loads(text)
     except ValueError as error:
@@ -78,15 +84,19 @@ def from_table(data: bytes, name: str) -> list[tuple[str, list[str]]]:
         places = ((f"{name}, line {number},", line) for number, line in enumerate(lines, 1) if line.strip())
         rows = [(place, _columns(_parsed(line, place))) for place, line in places]
     else:
-        rows = [(f"{name}, line {number},", row) for number, row in tables.rows(lines, name)]
+        rows = [(f"{name}, line {number},", row) for number, row in csv_rows.rows(lines, name)]
     if not rows:
         raise BadValueError(f"{name} has no rows. Write it again, or remove it to use templates.")
-    for place, row in rows:
-        if not isinstance(row.get(tables.FILE_COLUMN), str) or not row[tables.FILE_COLUMN].strip():
-            raise BadValueError(f"{place} has no 'file_name'. Name its picture there.")
-    return [(row[tables.FILE_COLUMN].strip(), from_row(row, place)) for place, row in rows]
+    return [(_file_name(row, place), from_row(row, place)) for place, row in rows]
 
 
-def _columns(row: object) -> dict[str, Any]:
-    """A JSON value's fields, named as a table's columns are."""
-    return {tables.column_name(key): value for key, value in row.items()} if isinstance(row, dict) else {}
+def _file_name(row: Mapping[str, object], place: str) -> str:
+    name = row.get(csv_rows.FILE_COLUMN)
+    if not isinstance(name, str) or not name.strip():
+        raise BadValueError(f"{place} has no 'file_name'. Name its picture there.")
+    return name.strip()
+
+
+def _columns(row: object) -> Mapping[str, object]:
+    """A JSON object's fields, with their names normalised like a CSV file's columns. Other values have none."""
+    return {csv_rows.column_name(key): value for key, value in row.items()} if isinstance(row, dict) else {}

@@ -1,40 +1,40 @@
-"""A run's state in one safetensors file."""
+"""Stores everything that a run needs to resume in one safetensors file, and detects damage to that file."""
 
 import hashlib
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
 
-from ti_loader.embedding import Embedding
+from ti_loader.embedding import Embedding, checked_trigger
 from ti_loader.errors import TILoaderError, check_format
 from ti_loader.storage.folder import write_file
 
-FILE = "checkpoint.state"  # With this suffix, it is not taken for an embedding.
+FILE = "checkpoint.state"  # It is safetensors, but with that suffix a load of the folder would try to read it.
 FORMAT = 2
 _KEY = "ti_loader.checkpoint"
 
 
 @dataclass
 class Checkpoint:
-    """A run after `len(losses)` steps.
+    """The state of a run after `len(losses)` steps. The attributes' names are the keys in the stored file.
 
     Attributes:
-        recipe: What must stay the same for the run to go on.
+        recipe: The run's identity: the values that must stay the same for it to resume. See `identity.py`.
+        losses: The training loss of each step.
         validation: Pairs of a step and the validation loss after it.
-        scaler: The state of float16's loss scaling.
-        facts: The base model and the settings of the last step. Format 1 has none.
-        digests: The digests of the embeddings at earlier checkpoints, by which the run knows its own output.
-        tensors: For each encoder's index `i`, `i.vectors` and the optimizer's state.
+        scaler: The state of the loss scaler that float16 training uses. It is empty in other precisions.
+        facts: The base model and the settings of the last step, for the embedding's metadata. Format 1 has none.
+        digests: The digests of the embeddings at earlier checkpoints. They let the run recognise a file that it wrote.
+        tensors: For each text encoder's index `i`, the vectors as `i.vectors`, and the optimizer's state for them.
     """
 
-    recipe: dict[str, Any]
+    recipe: dict[str, object]
     losses: list[float] = field(default_factory=list)
     validation: list[tuple[int, float]] = field(default_factory=list)
-    scaler: dict[str, Any] = field(default_factory=dict)
+    scaler: dict[str, float] = field(default_factory=dict)
     facts: dict[str, str] = field(default_factory=dict)
     digests: list[str] = field(default_factory=list)
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -43,13 +43,18 @@ class Checkpoint:
     def step(self) -> int:
         return len(self.losses)
 
+    @property
+    def trigger(self) -> str:
+        return checked_trigger(self.recipe["trigger"])
+
     def embedding(self) -> Embedding:
-        """The vectors, with what is known of their training."""
+        """The vectors as an embedding, with the step, the validation loss and `facts` as its metadata."""
         parts = [self.tensors[name] for name in sorted(self.tensors) if name.endswith(".vectors")]
         facts = self.facts | {"steps": str(self.step), "validation_loss": f"{self.validation[-1][1]:.6g}"}
-        return Embedding(self.recipe["trigger"], parts, metadata=facts)
+        return Embedding(self.trigger, parts, metadata=facts)
 
-    def take(self, optimizer: torch.optim.Optimizer) -> None:
+    def copy_from(self, optimizer: torch.optim.Optimizer) -> None:
+        """Copy the optimizer's vectors and state into this checkpoint."""
         if self.tensors:
             self.digests.append(self.embedding().digest)
         for index, vectors in enumerate(optimizer.param_groups[0]["params"]):
@@ -57,6 +62,7 @@ class Checkpoint:
                 self.tensors[f"{index}.{name}"] = value.detach().to("cpu", copy=True)
 
     def restore(self, optimizer: torch.optim.Optimizer) -> None:
+        """Copy this checkpoint's vectors and state into the optimizer."""
         states = self._by_encoder()
         for index, state in states.items():
             optimizer.param_groups[0]["params"][index].data.copy_(state.pop("vectors"))
@@ -76,6 +82,7 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
+        """Read a checkpoint's file. One that is damaged, or of a newer format, is refused."""
         try:
             with safetensors.safe_open(path, "pt") as file:
                 header = file.metadata()
@@ -86,7 +93,7 @@ class Checkpoint:
                 raise ValueError("its checksum differs")
             if version == 1 and any(map(_has_holes, found._by_encoder().values())):
                 raise ValueError("some of its values are zeroed")
-            found.embedding()
+            found.embedding()  # This raises if the vectors, the trigger or the validation losses are unusable.
         except (safetensors.SafetensorError, ValueError, LookupError, TypeError) as error:
             raise TILoaderError(
                 f"The checkpoint {path} is damaged ({error}). Restore it from a backup, or start a run with another "
@@ -100,7 +107,10 @@ def _checksum(text: str, tensors: dict[str, torch.Tensor]) -> str:
 
 
 def _has_holes(state: dict[str, torch.Tensor]) -> bool:
-    """Format 1 has no checksum. But AdamW leaves no zero in a row that it has trained, and it trains the first."""
+    """Whether part of one encoder's state was overwritten with zeros. This stands in for a checksum in format 1.
+
+    AdamW leaves no exact zero in a row that it has trained, and even a progressive run always trains the first row.
+    """
     if "step" not in state:  # Float16's loss scaling may skip the first steps.
         return False
     values = torch.stack([state["vectors"], state["exp_avg"], state["exp_avg_sq"]])

@@ -1,4 +1,4 @@
-"""The files of a run: its output, and the folder beside that."""
+"""Names and writes the files of a training run, and never replaces one that the run did not write."""
 
 import hashlib
 import os
@@ -16,7 +16,12 @@ from ti_loader.training.checkpoint import FILE, Checkpoint
 
 
 class RunFolder:
-    """For the output `toy.safetensors`, the folder `toy-run`."""
+    """A run's output file and the folder beside it. For the output `toy.safetensors`, that folder is `toy-run`.
+
+    Attributes:
+        output: The embedding file that the run ends with.
+        path: The folder, which holds the state, each checkpoint's embedding, the sample pictures and the page.
+    """
 
     def __init__(self, output: str | os.PathLike[str]) -> None:
         self.output = local_path(output)
@@ -34,7 +39,7 @@ class RunFolder:
                 f"{self.path} holds files, but no {self._state.name} to go on from. Choose another output, or move "
                 "that folder away."
             )
-        page_in(self.path)
+        page_in(self.path)  # This refuses an `index.html` that ti_loader did not write.
         return state
 
     def _check_output(self, state: Checkpoint | None) -> None:
@@ -45,6 +50,7 @@ class RunFolder:
             )
 
     def _output_is_from(self, state: Checkpoint) -> bool:
+        """Whether the output file holds the embedding of this checkpoint, or of an earlier one of the same run."""
         last = state.embedding()
         with suppress(BadValueError, NotFoundError):
             found = [(embedding.trigger, embedding.digest) for embedding in read_embeddings(self.output)]
@@ -52,34 +58,36 @@ class RunFolder:
         return False
 
     def save(self, state: Checkpoint) -> None:
-        self._make_way(state)
+        """Write `checkpoint.state`, from which the run resumes."""
+        self._set_aside_earlier_files(state)
         state.write(self._state)
 
-    def _make_way(self, state: Checkpoint) -> None:
-        """A run that goes on from a backup makes some steps again. Their earlier files get other names."""
-        kept = self._kept(state.step)
+    def _set_aside_earlier_files(self, state: Checkpoint) -> None:
+        """Rename the files that this step has from before, as it does when the run resumed from an older backup."""
+        kept = self._embedding_path(state.step)
         if kept.exists() and kept.read_bytes() == formats.write(state.embedding()):
             return
-        for path in filter(Path.exists, (self.sample(state.step), kept)):
+        for path in filter(Path.exists, (self.sample_path(state.step), kept)):
             path.replace(path.with_stem(f"{path.stem}-earlier-{hashlib.sha256(path.read_bytes()).hexdigest()[:8]}"))
 
-    def keep(self, state: Checkpoint) -> None:
-        """Write a checkpoint's vectors as an embedding file, unless that is there."""
-        if not (path := self._kept(state.step)).exists():
+    def keep_embedding(self, state: Checkpoint) -> None:
+        """Write a checkpoint's vectors as an embedding file, unless that file exists."""
+        if not (path := self._embedding_path(state.step)).exists():
             _write(path, state.embedding())
 
-    def _kept(self, step: int) -> Path:
-        """A1111 and ComfyUI take a file's name as its trigger, so this has the run's name in it."""
+    def _embedding_path(self, step: int) -> Path:
+        """The file's name includes the run's, because A1111 and ComfyUI take a file's name as its trigger."""
         return self.path / "checkpoints" / f"{self.output.stem}-{step:06d}.safetensors"
 
-    def kept(self, state: Checkpoint) -> dict[int, Path]:
+    def embedding_files(self, state: Checkpoint) -> dict[int, Path]:
         """The checkpoints' embedding files, by step. Format 1 kept none, and the user may have deleted some."""
-        return {step: path for step, _ in state.validation if (path := self._kept(step)).exists()}
+        return {step: path for step, _ in state.validation if (path := self._embedding_path(step)).exists()}
 
     def best_step(self, state: Checkpoint) -> int:
-        return min(self.kept(state), key=dict(state.validation).__getitem__)
+        """The step with the lowest validation loss, among those whose embedding file exists."""
+        return min(self.embedding_files(state), key=dict(state.validation).__getitem__)
 
-    def sample(self, step: int) -> Path:
+    def sample_path(self, step: int) -> Path:
         return self.path / "samples" / f"step-{step:06d}.png"
 
     def write_output(self, state: Checkpoint) -> None:

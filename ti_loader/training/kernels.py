@@ -1,4 +1,7 @@
-"""Cheaper ways to the same sums, for a frozen model in float32 on the CPU."""
+"""Speeds up a frozen float32 model on the CPU, by computing some layers in ways that give the same result.
+
+A *picture* here is any `[B, C, H, W]` tensor, and a *tap* is one of the nine weights of a 3 by 3 convolution.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -9,28 +12,31 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 # oneDNN copies a layer's weights into a layout of its own at every pass, forward and backward. For a large layer
-# with few positions to serve, as deep in a UNet, that takes about as long as the sums.
+# with few positions to serve, as deep in a UNet, that takes about as long as the arithmetic.
 _LARGE_LAYER, _FEW_POSITIONS = 1 << 22, 256
-_SAME_SIZE = ((1, 1), (1, 1), (1, 1), 1)  # A convolution's stride, padding, dilation and groups.
+_SAME_SIZE = ((1, 1), (1, 1), (1, 1), 1)  # The stride, padding, dilation and groups of a plain 3 by 3 convolution.
 
 
-def arithmetic(device: str, dtype: torch.dtype, *, gradient_checkpointing: bool = False) -> AbstractContextManager[Any]:
+def arithmetic(
+    device: str, dtype: torch.dtype, *, gradient_checkpointing: bool = False
+) -> AbstractContextManager[object]:
     """The context manager under which a forward pass uses the fastest kernels for this device and dtype."""
     if dtype != torch.float32:
-        return torch.autocast(device, dtype)  # Accelerate's is fixed for the life of the process.
-    # A checkpointed block would be computed again outside the mode, and must then run the same operators.
+        return torch.autocast(device, dtype)  # Accelerate's own autocast cannot change its dtype within a process.
+    # A checkpointed block is computed again outside this context, and must run the same operators both times.
     return nullcontext() if device != "cpu" or gradient_checkpointing else _CpuKernels()
 
 
 class _CpuKernels(TorchFunctionMode):
-    """Replaces calls as a model makes them, so that the model itself stays as it is."""
+    """Intercepts a model's calls of `linear` and `conv2d` and runs faster equivalents. The model is not changed."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._small: torch.Tensor | None = None  # The last picture that was doubled, and the result of that.
+        # The input and the output of the last upsampling that doubled a picture's sides.
+        self._small: torch.Tensor | None = None
         self._doubled: torch.Tensor | None = None
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> object:
         if func is functional.linear and not kwargs and args[0].ndim == 3:
             return _linear(*args)
         if func is torch.conv2d and args[3:] == _SAME_SIZE and args[0].ndim == 4 and args[1].shape[2:] == (3, 3):
@@ -47,6 +53,7 @@ class _CpuKernels(TorchFunctionMode):
 
 
 def _is_mostly_weights(positions: int, weight: torch.Tensor) -> bool:
+    """Whether a layer is so large, and its input so small, that copying its weights would dominate the time."""
     return positions <= _FEW_POSITIONS and weight.numel() >= _LARGE_LAYER
 
 
@@ -55,7 +62,10 @@ def _with_bias(picture: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor
 
 
 def _linear(tokens: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """PyTorch's convolutions use oneDNN, and its products use MKL, which is slower on AMD's CPUs with AVX-512."""
+    """A linear layer, computed as a 1 by 1 convolution unless the layer is mostly weights.
+
+    PyTorch's convolutions use oneDNN, and its matrix products use MKL, which is slower on AMD's CPUs with AVX-512.
+    """
     if _is_mostly_weights(tokens.shape[0] * tokens.shape[1], weight):
         return functional.linear(tokens, weight, bias)
     picture = tokens[:, None].permute(0, 3, 1, 2)
@@ -63,7 +73,7 @@ def _linear(tokens: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | Non
 
 
 def _convolution_as_product(picture: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """A 3 by 3 convolution that reads the weights where they lie."""
+    """A 3 by 3 convolution as one matrix product, which needs no copy of the weights."""
     count, _, height, width = picture.shape
     patches = functional.unfold(picture, 3, padding=1).transpose(0, 1).flatten(1)
     return (weight.flatten(1) @ patches).view(-1, count, height, width).transpose(0, 1).contiguous()
@@ -82,7 +92,11 @@ def _convolution_of_doubled(small: torch.Tensor, weight: torch.Tensor) -> torch.
 
 
 def _spread(before: torch.Tensor, middle: torch.Tensor, after: torch.Tensor, *, axis: int) -> torch.Tensor:
-    """Sum three taps along an axis, which doubles. A pixel's two copies each see one neighbour, or the padding."""
+    """Add up the products of three taps along an axis, which comes out twice as long.
+
+    Of a pixel's two copies, the first has the previous pixel as a neighbour, and the second has the next. At the edges
+    the neighbour is the zero padding.
+    """
     length, edge = middle.shape[axis], torch.zeros_like(middle.narrow(axis, 0, 1))
     first = torch.cat([edge, before.narrow(axis, 0, length - 1)], axis) + middle + after
     second = before + middle + torch.cat([after.narrow(axis, 1, length - 1), edge], axis)

@@ -1,4 +1,4 @@
-"""A picture's file to the square of pixels that a VAE takes."""
+"""Decodes a training picture's file, and turns it into the square of pixels that a VAE takes."""
 
 import io
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ MAX_BYTES = 256 << 20
 
 @contextmanager
 def _opened(data: bytes, name: str) -> Iterator[Image.Image]:
+    """Open a picture. Any failure, here or while the block decodes it, becomes an error that names the file."""
     try:
         yield Image.open(io.BytesIO(data), formats=FORMATS)
     except Exception as error:  # Each of Pillow's decoders has its own ways to reject damage.
@@ -35,7 +36,7 @@ def decode(data: bytes, name: str, *, rough: bool = False) -> Image.Image:
     """The picture as a viewer shows it: upright, in RGB, and on white where it is transparent.
 
     With `rough`, a JPEG is decoded at an eighth of its size, which finds the same damage in less time.
-    A photo takes 100 MB, so no step copies one that it leaves as it is.
+    A decoded photo can take 100 MB, so the picture is copied only where it has to change.
     """
     with _opened(data, name) as picture:
         if rough:
@@ -51,12 +52,16 @@ def decode(data: bytes, name: str, *, rough: bool = False) -> Image.Image:
 
 
 def _in_mode(picture: Image.Image, mode: str) -> Image.Image:
+    """The picture in this Pillow mode, copied only if it has another."""
     picture.load()
     return picture if picture.mode == mode else picture.convert(mode)
 
 
 def squared(picture: Image.Image, size: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The middle square as `[3, size, size]` from -1 to 1, and the six sizes and offsets that SDXL is told."""
+    """The picture's middle square as `[3, size, size]` values from -1 to 1, and SDXL's `time_ids` for it.
+
+    Those are the original height and width, the crop's top and left, and the final height and width.
+    """
     square = ImageOps.fit(picture, (size, size))
     top, left = ((side * size // min(picture.size) - size) // 2 for side in (picture.height, picture.width))
     pixels = torch.tensor(np.asarray(square)).permute(2, 0, 1) / 127.5 - 1

@@ -1,8 +1,11 @@
-"""What a run shows of its progress: sample pictures, a plot of the loss, and a page with both."""
+"""Writes what a run shows of its progress: samples, a plot of the loss, and a page with both.
+
+A *sample* is a picture that is drawn with the embedding as it is at a checkpoint.
+"""
 
 import io
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,42 +17,56 @@ from ti_loader.storage.folder import write_file
 from ti_loader.training.checkpoint import Checkpoint
 from ti_loader.training.folder import RunFolder
 
+if TYPE_CHECKING:
+    from diffusers.pipelines.pipeline_utils import DiffusionPipeline
+    from diffusers.pipelines.stable_diffusion.pipeline_stable_diffusion import StableDiffusionPipeline
+    from diffusers.pipelines.stable_diffusion_xl.pipeline_stable_diffusion_xl import StableDiffusionXLPipeline
+
 SAMPLE_STEPS = 20
 _PLOT = "loss.png"
 
 
-def sample_prompt(pipe: Any, text: str, trigger: str) -> str:
-    """The text, with the trigger at `{}` or at its end if it lacks it. Refuses one that could not be drawn."""
+def sample_prompt(pipe: "DiffusionPipeline", text: str, trigger: str) -> str:
+    """The samples' prompt. A text that lacks the trigger gets it at `{}`, or else at its end.
+
+    A text that the pipeline would refuse raises its error here, before the first step.
+    """
     if any(use.trigger == trigger for use in _literal(pipe).explain_prompt(text).fired):
         return text
     return text.replace("{}", trigger) if "{}" in text else f"{text}, {trigger}"
 
 
-def _literal(pipe: Any) -> Any:
+def _literal(pipe: "DiffusionPipeline") -> "StableDiffusionPipeline | StableDiffusionXLPipeline":
     """A pipeline that reads a prompt as training reads a caption, with no markup."""
-    (literal := pipe.with_textual_inversions()).use_prompt_syntax("plain")
+    literal: StableDiffusionPipeline | StableDiffusionXLPipeline = pipe.with_textual_inversions()
+    literal.use_prompt_syntax("plain")
     return literal
 
 
-def write_sample(pipe: Any, prompt: str, size: int, path: Path) -> None:
-    """Every sample starts from the same noise, so only the embedding differs. The file keeps its prompt."""
-    options = {"num_inference_steps": SAMPLE_STEPS, "generator": torch.Generator().manual_seed(0)}
+def write_sample(pipe: "DiffusionPipeline", prompt: str, size: int, path: Path) -> None:
+    """Draw a sample, and write it as a PNG that records its prompt.
+
+    Every sample starts from the same noise, so that only the embedding differs between them.
+    """
+    generator = torch.Generator().manual_seed(0)
+    drawn = _literal(pipe)(prompt, height=size, width=size, num_inference_steps=SAMPLE_STEPS, generator=generator)
     buffer, text = io.BytesIO(), PngImagePlugin.PngInfo()
     text.add_text("Description", prompt.encode(errors="replace").decode())
-    _literal(pipe)(prompt, height=size, width=size, **options).images[0].save(buffer, "PNG", pnginfo=text)
+    drawn.images[0].save(buffer, "PNG", pnginfo=text)
     write_file(path, buffer.getvalue())
 
 
 def write_gallery(state: Checkpoint, run: RunFolder) -> None:
-    """The run's `index.html`: the plot, and below it the checkpoints side by side."""
-    kept, best, trigger = run.kept(state), run.best_step(state), state.recipe["trigger"]
+    """Write the run's `index.html`, with the loss plot and a card for each checkpoint."""
+    kept, best, trigger = run.embedding_files(state), run.best_step(state), state.trigger
     _write_plot(state, best, run.path / _PLOT)
     cards = [
         Card(
             f"Step {step}",
             _pictures(run, step),
             trigger=trigger,
-            facts={"Validation loss": f"{loss:.4g}"} | ({"File": _inside(run, kept[step])} if step in kept else {}),
+            facts={"Validation loss": f"{loss:.4g}"}
+            | ({"File": _relative_path(run, kept[step])} if step in kept else {}),
             badges=["last"] * (step == state.step),
             note="No sample was drawn.",
             best=step == best,
@@ -62,14 +79,15 @@ def write_gallery(state: Checkpoint, run: RunFolder) -> None:
     write_page(run.path, trigger, cards, summary=summary, headline=Picture(_PLOT, caption="The loss by step"))
 
 
-def _inside(run: RunFolder, path: Path) -> str:
+def _relative_path(run: RunFolder, path: Path) -> str:
     return path.relative_to(run.path).as_posix()
 
 
 def _pictures(run: RunFolder, step: int) -> list[Picture]:
+    """The pictures for a checkpoint's card: its sample, or none if that cannot be read."""
     try:
-        with Image.open(run.sample(step)) as picture:
-            return [Picture(_inside(run, run.sample(step)), caption=picture.info.get("Description", ""))]
+        with Image.open(run.sample_path(step)) as picture:
+            return [Picture(_relative_path(run, run.sample_path(step)), caption=picture.info.get("Description", ""))]
     except OSError:  # A sample that was deleted must not stop the run.
         return []
 

@@ -1,4 +1,4 @@
-"""The choices of a training run."""
+"""The settings of a training run, with their defaults and their allowed ranges."""
 
 import sys
 from dataclasses import dataclass
@@ -28,20 +28,31 @@ _LEARNING_RATES = 1e-10, 100
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """How to train.
+    """How `train` trains. Every field is a keyword argument, and is checked when the settings are made.
 
     Attributes:
         vectors: How many vectors the embedding has. By default 1, or as many as the embedding in `init`.
-        init: What it starts from: words, or the source of one embedding. By default, the word `kind`.
-        kind: `"object"` or `"style"`: the templates for pictures with no caption.
-        size: The pictures' side in pixels. By default, the model's own.
-        batch_size: Pictures in one pass of one process.
-        accumulate: Passes in one step.
-        precision: `"no"`, `"fp16"` or `"bf16"`. By default, what `accelerate launch` was given.
+        steps: How many optimizer steps the whole run has, counting those made before it was resumed.
+        init: What the embedding starts from: words, or the source of one embedding. By default, the word in `kind`.
+        kind: `"object"` or `"style"`. It chooses the caption templates for pictures with no caption.
+        size: The pictures' side in pixels, a multiple of 8. By default, the model's own.
+        batch_size: How many pictures one process takes in one forward pass.
+        accumulate: How many forward passes make one step.
+        learning_rate: AdamW's learning rate, which is constant.
+        precision: `"no"` for float32, `"fp16"` or `"bf16"`. By default, what `accelerate launch` was given.
+        gradient_checkpointing: Compute the UNet's activations again in the backward pass, to save memory.
         shuffle: Put the vectors in a new order for each picture.
         progressive: Begin with one vector, and add the others over the first half of the run.
-        checkpoint_every: Steps between checkpoints. Each also validates, keeps its vectors and draws a sample.
+        seed: Decides the order of the pictures, and each one's caption, noise and timestep.
+        checkpoint_every: Steps between checkpoints. Each also validates, keeps its vectors and draws a sample picture.
         sample_prompt: The samples' prompt, in which `{}` may stand for the trigger. By default, the first caption.
+
+    Raises:
+        BadValueError: A number is out of its range, or the precision is unknown.
+
+    Example:
+        >>> Settings(vectors=2, init="toy", steps=2000).learning_rate
+        0.005
     """
 
     vectors: int | None = None
@@ -71,9 +82,17 @@ class Settings:
 
     @property
     def start(self) -> Source:
-        """`init`, or its default."""
+        """What the embedding starts from: `init`, or the word in `kind` if there is no `init`."""
         return self.kind if self.init is None or self.init == "" else self.init
 
     def dtype(self) -> torch.dtype:
-        """The dtype of the frozen model's sums. Loading the model in it saves memory and time."""
+        """Get the dtype in which the frozen model computes. Loading the model in that dtype saves memory and time.
+
+        Returns:
+            The dtype for `precision`, or for Accelerate's precision if that is not set.
+
+        Example:
+            >>> Settings(precision="bf16").dtype()
+            torch.bfloat16
+        """
         return PRECISIONS[self.precision or Accelerator().mixed_precision]

@@ -1,4 +1,4 @@
-"""The vectors that training starts from: those of words, or of an embedding."""
+"""Makes the vectors that training starts from, out of words or out of an existing embedding."""
 
 import os
 from collections.abc import Sequence
@@ -21,19 +21,23 @@ if TYPE_CHECKING:
 
 
 def read_start(init: Source, session: "Session | None" = None) -> str | Embedding:
-    """The words as they are, or the embedding that a source holds."""
+    """Read `init`. Words are returned as they are, and a source is read into its one embedding."""
     return init if isinstance(init, str) and not _is_location(init) else read_one(init, session)
 
 
 def _is_location(text: str) -> bool:
-    """The form decides, so that a folder called `toy` does not change what the word means, and a typo is an error."""
+    """Whether the text names a file or a folder, and is not words.
+
+    Its form decides, not what exists. So a folder called `toy` does not change what the word means, and a mistyped
+    file name is an error.
+    """
     is_file = bool(os.path.splitext(text)[1]) and formats.is_candidate(text)
     is_path = text.startswith(("./", "../", "~/", "/")) or (os.sep in text and os.path.exists(text))
     return is_file or is_path or "://" in text
 
 
 def starting_vectors(slots: Sequence[Slot], start: str | Embedding, count: int | None) -> list[torch.Tensor]:
-    """`[count, D]` vectors for each slot. With no count, words give one and an embedding keeps its own number."""
+    """`[count, D]` vectors for each text encoder. With no count, words give one, and an embedding keeps its number."""
     most = slots[0].tokenizer.model_max_length - 2
     if isinstance(start, str):
         parts, usual = [_of_words(slot, start, most) for slot in slots], 1
@@ -47,6 +51,7 @@ def starting_vectors(slots: Sequence[Slot], start: str | Embedding, count: int |
 
 
 def _of_words(slot: Slot, words: str, most: int) -> torch.Tensor:
+    """The token table's vectors for these words, which may have at most `most` tokens."""
     ids = slot.tokenizer(words, add_special_tokens=False, return_tensors="pt").input_ids[0]
     if not 1 <= len(ids) <= most:
         raise BadValueError(f"init is {words!r:.80}. Give a word or a few that are near the concept, such as 'toy'.")

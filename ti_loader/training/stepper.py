@@ -1,7 +1,7 @@
-"""One optimizer step, shared between the processes of a run."""
+"""Makes the optimizer steps of a run, in one process or in several together."""
 
 import math
-from typing import Any
+from contextlib import AbstractContextManager
 
 import torch
 from accelerate import Accelerator
@@ -11,7 +11,11 @@ from ti_loader.training.kernels import arithmetic
 
 
 class Stepper:
-    """Only the vectors' gradients cross between processes. Wrapping the model would send its frozen weights too."""
+    """Holds the optimizer, and trains the model one step at a time.
+
+    It averages the vectors' gradients between processes itself. Wrapping the model in `DistributedDataParallel` would
+    send the frozen weights too.
+    """
 
     def __init__(self, batches: Batches, accelerator: Accelerator) -> None:
         self.batches, self.model, self.settings = batches, batches.model, batches.settings
@@ -22,11 +26,11 @@ class Stepper:
         self.scaler = torch.amp.GradScaler(self._device, enabled=self._dtype == torch.float16)
         self.total_batch = self.settings.batch_size * self.settings.accumulate * accelerator.num_processes
 
-    def _arithmetic(self) -> Any:
+    def _arithmetic(self) -> AbstractContextManager[object]:
         return arithmetic(self._device, self._dtype, gradient_checkpointing=self.model.gradient_checkpointing)
 
     def step(self, step: int) -> float:
-        """Train on one step's examples, and return their mean loss over all processes."""
+        """Train on one step's examples. Returns their mean loss over all processes, or NaN if the vectors diverged."""
         size, passes = self.settings.batch_size, self.settings.accumulate
         first = step * self.total_batch + self.accelerator.process_index * size * passes
         self.model.train().metrics(train=True).reset()
@@ -45,6 +49,7 @@ class Stepper:
         return mean if all(vectors.isfinite().all() for vectors in self.model.vectors) else math.nan
 
     def validate(self) -> float:
+        """The mean loss on the fixed validation examples, computed in this process alone."""
         self.model.eval().metrics().reset()
         for batch in self.batches.validation():
             with self._arithmetic():

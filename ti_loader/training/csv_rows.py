@@ -1,4 +1,4 @@
-"""The rows of a CSV file, as spreadsheets save one."""
+"""Reads the rows of a `metadata.csv` in the forms in which spreadsheets save one."""
 
 import csv
 import re
@@ -10,11 +10,11 @@ from ti_loader.training.pictures import SUFFIXES
 
 FILE_COLUMN = "filename"
 _DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 20  # Lines. A title, empty rows and Excel's `sep=,` may come before the header.
+_HEADER_WITHIN = 20  # The header is within this many lines. A title, empty rows or Excel's `sep=,` may come first.
 
 
 def column_name(text: str) -> str:
-    """A column's name as it compares: `file_name` and `File Name` are the same."""
+    """A form of a column's name for comparing, in which `file_name` and `File Name` are the same."""
     return re.sub(r"[\s_\"-]", "", text).lower()
 
 
@@ -44,7 +44,10 @@ def _header(lines: list[str], name: str) -> tuple[int, str]:
 
 
 def _records(lines: list[str], delimiter: str, above: int, name: str) -> Iterator[tuple[int, list[str]]]:
-    """A quote that is left open swallows the rows below it, up to the next quote or the end of the file."""
+    """Each record's line number and cells. `above` is the number of lines that come before these in the file.
+
+    A quote that is not closed is refused, because it would swallow the rows below it, up to the next quote.
+    """
     lines = [*lines, "\n"]  # Only a quote that is open to the end swallows this empty line.
     reader, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
     try:
@@ -62,4 +65,5 @@ def _records(lines: list[str], delimiter: str, above: int, name: str) -> Iterato
 
 
 def _is_row(line: str, delimiter: str) -> bool:
+    """Whether a line names a picture, and so is a row of its own and not the rest of a long caption."""
     return any(cell.strip(' "\r\n').lower().endswith(SUFFIXES) for cell in line.split(delimiter))

@@ -1,7 +1,7 @@
-"""Reading the files of a dataset, also in a DataLoader's workers."""
+"""Opens and reads the files of a dataset, both in the main process and in a DataLoader's workers."""
 
 from multiprocessing.context import get_spawning_popen
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from ti_loader.errors import BadValueError
 from ti_loader.storage import Blob, open_blob
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 
 def contents(blob: Blob, limit: int) -> bytes:
+    """Read a whole file and close it. One of more than `limit` bytes is refused."""
     try:
         if blob.size > limit:
             raise BadValueError(f"{blob.location} has {blob.size:,} bytes, past the limit of {limit:,}. Use less data.")
@@ -19,8 +20,19 @@ def contents(blob: Blob, limit: int) -> bytes:
         blob.close()
 
 
-class Files:
-    """Opens locations with one boto3 session. A session cannot be pickled, so a worker makes a like one."""
+class _PickledSession(TypedDict, total=False):
+    """What is pickled in place of a boto3 session. Exactly one entry is present."""
+
+    session: None  # There was no session.
+    keys: tuple[str, str, str | None, str]  # The access key, the secret key, the token and the region.
+    settings: dict[str, Any]  # The keyword arguments of `s3_clients.session_with`.
+
+
+class FileOpener:
+    """Opens paths and S3 addresses with one boto3 session.
+
+    A session cannot be pickled. So a spawned worker gets the session's settings, and makes its own session from them.
+    """
 
     def __init__(self, session: "Session | None") -> None:
         self.session = session
@@ -28,7 +40,7 @@ class Files:
     def open(self, location: str) -> Blob:
         return open_blob(location, self.session)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> _PickledSession:
         import boto3
 
         from ti_loader.storage import s3_clients
@@ -48,7 +60,7 @@ class Files:
             )
         return {"settings": s3_clients.settings_of(session)}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: _PickledSession) -> None:
         import boto3
 
         from ti_loader.storage import s3_clients

@@ -1,4 +1,4 @@
-"""One embedding from several: joined or blended, each with a weight."""
+"""Makes one embedding from several, by joining or blending their weighted vectors."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,6 +17,8 @@ from ti_loader.storage.memory import is_data
 if TYPE_CHECKING:
     from boto3 import Session
 
+_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+
 
 def merge(
     sources: Source | Iterable[Source],
@@ -29,7 +31,8 @@ def merge(
     """Join or blend embeddings of one kind of model. With one source and its weight, scale that embedding.
 
     Args:
-        sources: Each holds one embedding. Their triggers play no part, so two checkpoints of one run will do.
+        sources: One source or several, each with one embedding. Their triggers may be the same, as those of two
+            checkpoints of one run are.
         trigger: The new embedding's trigger.
         weights: What each source's vectors are multiplied by. They are used as given, and may be negative.
             By default a join leaves the vectors as they are, and a blend takes their mean.
@@ -41,7 +44,8 @@ def merge(
         An embedding of float32 vectors, whose metadata names what it was made from.
 
     Raises:
-        TILoaderError: A source cannot be read, two are for different models, or the weights do not match them.
+        TILoaderError: A source cannot be read, two are for different models, the weights are not one number for
+            each source, or the result is too large for float32.
 
     Example:
         >>> merge(["ink.pt", "neon.pt"], "<ink-neon>", weights=[0.7, 0.3], blend=True).save("ink-neon.safetensors")
@@ -61,22 +65,33 @@ def merge(
         scaled = [found.vectors[index].float() * factor for found, factor in zip(embeddings, factors, strict=True)]
         parts[encoder] = torch.nn.utils.rnn.pad_sequence(scaled).sum(1) if blend else torch.cat(scaled)
         if not parts[encoder].isfinite().all():
-            raise BadValueError(f"The weights {factors} make values too large for float32. Give smaller ones.")
+            raise BadValueError(
+                f"With the weights {factors}, the result holds values that are too large for float32. Give smaller "
+                "weights, or check that no source's training diverged."
+            )
     return Embedding(trigger, parts, metadata=_facts(embeddings, factors, blend))
 
 
-def _checked_weights(weights: Sequence[float] | None, count: int, usual: float) -> list[float]:
+def _checked_weights(weights: Sequence[float] | None, count: int, default: float) -> list[float]:
+    """One float for each of `count` sources. With no weights given, each gets `default`."""
     if weights is None:
-        return [usual] * count
+        return [default] * count
     weights = weights.tolist() if hasattr(weights, "tolist") else weights  # An array or a tensor.
     if not isinstance(weights, Sequence) or len(weights) != count:
-        raise BadValueError(f"weights is {weights!r:.100}, for {count} source(s). List one weight for each.")
-    if not all(isinstance(weight, Real) and math.isfinite(weight) for weight in weights):
-        raise BadValueError(f"weights is {weights!r:.100}. Give numbers, such as 0.7 and 0.3.")
+        found = f"a list of {len(weights)}" if isinstance(weights, list | tuple) else "not a list"
+        raise BadValueError(f"weights is {found}, and there are {count} source(s). List one weight for each.")
+    for place, weight in enumerate(weights, 1):
+        # The size is compared first, because Python can neither convert nor print a huge integer.
+        if isinstance(weight, Real) and abs(weight) > _LARGEST_FLOAT32:
+            raise BadValueError(f"Weight {place} is too large for float32. Give numbers such as 0.7 and 0.3.")
+        if not isinstance(weight, Real) or math.isnan(weight):
+            raise BadValueError(f"Weight {place} is not a number. Give numbers such as 0.7 and 0.3.")
     return list(map(float, weights))
 
 
 def _check_one_model(embeddings: Sequence[Embedding]) -> None:
+    """Refuse embeddings that differ in their encoders or their widths."""
+
     def widths(found: Embedding) -> str:
         return " + ".join(f"{width} ({name})" for name, width in widths_of(found).items())
 
@@ -89,7 +104,7 @@ def _check_one_model(embeddings: Sequence[Embedding]) -> None:
 
 
 def _facts(embeddings: Sequence[Embedding], factors: Sequence[float], blend: bool) -> dict[str, str]:
-    """The sources' steps and settings are not true of the result. A base model that they share still is."""
+    """The result's metadata: what it was made from, and the base model if all sources name the same one."""
     terms = [f"{factor:g} * {found.trigger}" for found, factor in zip(embeddings, factors, strict=True)]
     facts = {"merged_from": (" + " if blend else ", ").join(terms)}
     models = {found.metadata.get("base_model", "") for found in embeddings}

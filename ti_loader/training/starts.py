@@ -1,4 +1,4 @@
-"""The vectors that training starts from: those of words, or of an embedding."""
+"""Makes the vectors that training starts from, out of words or out of an existing embedding."""
 
 import os
 from collections.abc import Sequence
@@ -14,25 +14,30 @@ from ti_loader.pipeline.slots import Slot
 from ti_loader.prompts.entries import entries_for
 from ti_loader.sources import Source
 from ti_loader.sources.single import read_one
+from ti_loader.training.ranges import check_whole_number
 
 if TYPE_CHECKING:
     from boto3 import Session
 
 
 def read_start(init: Source, session: "Session | None" = None) -> str | Embedding:
-    """The words as they are, or the embedding that a source holds."""
+    """Read `init`. Words are returned as they are, and a source is read into its one embedding."""
     return init if isinstance(init, str) and not _is_location(init) else read_one(init, session)
 
 
 def _is_location(text: str) -> bool:
-    """The form decides, so that a folder called `toy` does not change what the word means, and a typo is an error."""
+    """Whether the text names a file or a folder, and is not words.
+
+    Its form decides, not what exists. So a folder called `toy` does not change what the word means, and a mistyped
+    file name is an error.
+    """
     is_file = bool(os.path.splitext(text)[1]) and formats.is_candidate(text)
     is_path = text.startswith(("./", "../", "~/", "/")) or (os.sep in text and os.path.exists(text))
     return is_file or is_path or "://" in text
 
 
 def starting_vectors(slots: Sequence[Slot], start: str | Embedding, count: int | None) -> list[torch.Tensor]:
-    """`[count, D]` vectors for each slot. With no count, words give one and an embedding keeps its own number."""
+    """`[count, D]` vectors for each text encoder. With no count, words give one, and an embedding keeps its number."""
     most = slots[0].tokenizer.model_max_length - 2
     if isinstance(start, str):
         parts, usual = [_of_words(slot, start, most) for slot in slots], 1
@@ -41,12 +46,12 @@ def starting_vectors(slots: Sequence[Slot], start: str | Embedding, count: int |
         parts = [entry.vectors for entry in entries if entry.vectors is not None]
         usual = max(map(len, parts))
     count = usual if count is None else count
-    if type(count) is not int or not 1 <= count <= most:
-        raise BadValueError(f"vectors is {count!r}. Pass from 1 up to what one window holds, 75 for CLIP.")
+    check_whole_number("vectors", count, 1, most)
     return [_fitted(part.float(), count) for part in parts]
 
 
 def _of_words(slot: Slot, words: str, most: int) -> torch.Tensor:
+    """The token table's vectors for these words, which may have at most `most` tokens."""
     ids = slot.tokenizer(words, add_special_tokens=False, return_tensors="pt").input_ids[0]
     if not 1 <= len(ids) <= most:
         raise BadValueError(f"init is {words!r:.80}. Give a word or a few that are near the concept, such as 'toy'.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ti_loader.formats import images, limits, pickles
+from ti_loader.formats import images, legacy, limits, pickles
 from ti_loader.formats.refusals import Kind, Refusal
 from ti_loader.formats.tensor_file import TensorFile
 
@@ -36,7 +36,7 @@ def _refusal_for(head: bytes) -> Refusal:
 def load(read: Callable[[int, int], bytes], size: int) -> tuple[object, bool]:
     """A file's contents, and whether it is a picture."""
     head = read(0, 2048)
-    is_torch, is_picture = head.startswith((pickles.ZIP_MAGIC, pickles.LEGACY_MAGIC)), images.is_picture(head)
+    is_torch, is_picture = head.startswith((pickles.ZIP_MAGIC, legacy.MAGIC)), images.is_picture(head)
     if not is_torch and not is_picture and head[4:9] != b"\0\0\0\0{":
         raise _refusal_for(head)
     try:

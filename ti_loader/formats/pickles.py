@@ -9,13 +9,11 @@ from typing import Any
 import numpy as np
 
 from ti_loader.arrays import BY_TORCH_NAME
-from ti_loader.formats import limits
+from ti_loader.formats import legacy, limits
 from ti_loader.formats.refusals import Kind, Refusal, decoding
 from ti_loader.threads.locks import fork_safe_lock
 
 ZIP_MAGIC = b"PK\x03\x04"
-LEGACY_MAGIC = bytes.fromhex("80028a0a6cfc9c46f9206aa85019")
-_LEGACY_PICKLES = 5
 _UNTYPED = "torch.storage.UntypedStorage"  # A float8 tensor names this class. A call of it could ask for any memory.
 
 
@@ -137,16 +135,22 @@ def _screen_zip(data: bytes) -> None:
         _screen(io.BytesIO(archive.read(pickles[0])))
 
 
+def _repacked(data: bytes) -> bytes:
+    """A file in the old container as a zip file. Its pickles are screened first, which also bounds the work."""
+    stream, pickles = io.BytesIO(data), []
+    for _ in range(legacy.PICKLES):
+        start = stream.tell()
+        _screen(stream)
+        pickles.append(data[start : stream.tell()])
+    return legacy.as_zip(pickles, stream.read())
+
+
 def load(data: bytes) -> object:
     """The object in a zip or legacy torch file, with its tensors on the CPU."""
     import torch  # No other kind of file needs it, and it takes seconds.
 
     with decoding:
-        if data.startswith(ZIP_MAGIC):
-            _screen_zip(data)
-        else:
-            stream = io.BytesIO(data)
-            for _ in range(_LEGACY_PICKLES):
-                _screen(stream)
+        data = data if data.startswith(ZIP_MAGIC) else _repacked(data)
+        _screen_zip(data)
         with _lock, torch.serialization.safe_globals(_SAFE_GLOBALS):
             return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)

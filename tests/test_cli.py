@@ -122,6 +122,12 @@ def test_inspect_finds_the_nearest_words_of_the_clip_part_beside_t5(run, tmp_pat
     assert both["nearest"][0].split()[0] == "cat" and alone["nearest"] is None
 
 
+@pytest.mark.parametrize("guidance", ["nan", "1e39"])
+def test_generate_refuses_a_guidance_that_would_draw_black(guidance, run, tmp_path):
+    assert "the guidance must" in run("generate", "--model", "toy", "--guidance", guidance, "a circle", code=1)
+    assert not (tmp_path / "image-1.png").exists()
+
+
 def test_convert_for_invokeai(run, tmp_path):
     """InvokeAI takes the width from the last axis of `emb_params` or `clip_g`, and from the first of any other key."""
     write(tmp_path / "in" / "learned_embeds.bin", {"<toy>": A})

@@ -173,12 +173,8 @@ def test_a_format_1_run_refuses_a_model_with_one_other_tensor(part, old):
         resume()
 
 
-def test_a_format_1_run_may_change_its_precision_after_one_more_step(old):
-    resume, _ = old
-    with pytest.raises(ValueError, match="precision"):
-        resume(precision="bf16")
-    resume(steps=3)
-    assert list(resume(precision="bf16").checkpoints) == [2, 3, 4]
+def test_a_format_1_run_may_change_its_precision(old):
+    assert list(old[0](precision="bf16").checkpoints) == [2, 4]
 
 
 def test_a_format_2_run_goes_on(tmp_path):

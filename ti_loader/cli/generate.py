@@ -58,9 +58,10 @@ def generate(arguments: argparse.Namespace) -> None:
     import torch
 
     from ti_loader.cli._models import open_model
-    from ti_loader.gallery.drawing import TRUE_CFG_SCALE
+    from ti_loader.gallery.drawing import TRUE_CFG_SCALE, check_options
 
     output = _checked_output(arguments.output, force=arguments.force)
+    check_options({"guidance_scale": arguments.guidance or 0, "num_inference_steps": arguments.steps})
     on_gpu = torch.cuda.is_available()
     pipe = open_model(arguments.model, dtype=torch.float16 if on_gpu else torch.float32)
     if arguments.embedding:

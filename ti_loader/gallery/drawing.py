@@ -37,6 +37,15 @@ _CANNOT_DRAW = "The model cannot draw with these settings"
 _MARKUP = re.compile(r"embedding:\{\}|\(\{\}(:[-\d. ]+)?\)|\[\{\}\]")
 
 
+def check_options(options: Mapping[str, float]) -> None:
+    """Refuse a guidance or a number of steps with which no model can draw."""
+    # Diffusers takes any guidance, and draws a black picture when the numbers overflow.
+    if not abs(options.get("guidance_scale", 0)) <= _MAX_GUIDANCE:
+        raise BadValueError(f"{_CANNOT_DRAW}: the guidance must be from -{_MAX_GUIDANCE} to {_MAX_GUIDANCE}.")
+    if options.get("num_inference_steps", 1) > _MAX_STEPS:
+        raise BadValueError(f"{_CANNOT_DRAW}: the number of steps must be {_MAX_STEPS:,} or less.")
+
+
 @dataclass(frozen=True)
 class Brief:
     """The settings with which every embedding is drawn.
@@ -54,11 +63,7 @@ class Brief:
     options: Mapping[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        # Diffusers takes any guidance, and draws a black picture when the numbers overflow.
-        if not abs(self.options.get("guidance_scale", 0)) <= _MAX_GUIDANCE:
-            raise BadValueError(f"{_CANNOT_DRAW}: the guidance must be from -{_MAX_GUIDANCE} to {_MAX_GUIDANCE}.")
-        if self.options.get("num_inference_steps", 1) > _MAX_STEPS:
-            raise BadValueError(f"{_CANNOT_DRAW}: the number of steps must be {_MAX_STEPS:,} or less.")
+        check_options(self.options)
 
 
 @dataclass(frozen=True)

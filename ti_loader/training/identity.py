@@ -18,8 +18,9 @@ from ti_loader.training.checkpoint import Checkpoint
 from ti_loader.training.stepper import Stepper
 
 _SAMPLED = 4  # How many values are taken from each tensor of a model.
-# How far a loss may move, as a share of itself, between CPUs that round float32 differently. They differ by about 1e-7.
-_FLOAT32_ROUNDING = 2e-6
+# How far rounding alone may move a loss, as a share of itself. In float32, CPUs differ by about 1e-7. Half precision,
+# and the shorter products that a GPU may use for float32, move it far more.
+_CPU_FLOAT32_ROUNDING, _OTHER_ROUNDING = 2e-6, 0.05
 Identity = dict[str, object]
 
 
@@ -74,13 +75,14 @@ def check_format_1_model(stepper: Stepper, state: Checkpoint, folder: Path) -> N
     """Refuse a model that does not give the checkpoint's last validation loss again.
 
     Format 1 stores a few weights of the UNet and none of the text encoder or the VAE, so that loss is the only trace
-    of the rest. Another precision can move it as far as a fine-tuned text encoder does, so it is refused too.
+    of the rest. Only float32 on a CPU is exact enough for the loss to reveal a lightly tuned text encoder.
     """
     stored, found = state.validation[-1][1], stepper.validate()
-    if not math.isclose(found, stored, rel_tol=_FLOAT32_ROUNDING):
+    is_exact = stepper.settings.dtype() == torch.float32 and stepper.model.vectors[0].is_cpu
+    if not math.isclose(found, stored, rel_tol=_CPU_FLOAT32_ROUNDING if is_exact else _OTHER_ROUNDING):
         raise BadValueError(
             f"{folder} belongs to a run that differs in text encoder, VAE, UNet, noise schedule or precision: its "
             f"validation loss was {stored:.8g}, and is {found:.8g} now. Its checkpoint is of format 1, which cannot "
-            "tell those apart. Make one more step with that run's model and precision, on the same kind of device; "
-            "after that, the precision and the device may change. Or start a new run from this run's output."
+            "tell those apart. Use that run's model. If it ran on a GPU or in half precision, make the next step in "
+            "bf16 or on a GPU. Or start a new run from this run's output."
         )

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ti_loader.errors import TILoaderError, check_format
 from ti_loader.storage.base import Store
+from ti_loader.storage.folder import refusals
 
 FORMAT = 1
 
@@ -45,8 +46,10 @@ def to_bytes(entries: Mapping[str, Entry]) -> bytes:
 
 
 def read(path: Path) -> dict[str, Entry]:
+    with refusals("read", path):
+        data = path.read_bytes()
     try:
-        fields = json.loads(path.read_bytes())
+        fields = json.loads(data)
         check_format(str(path), fields["format"], FORMAT)
         entries = {name: Entry(own["files"], own["done"]) for name, own in fields["names"].items()}
         if any(os.path.basename(file) != file for entry in entries.values() for file in entry.files):

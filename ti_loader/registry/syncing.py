@@ -18,7 +18,7 @@ from ti_loader.registry.reader import stored_blob
 from ti_loader.registry.record import Record
 from ti_loader.registry.records import Records
 from ti_loader.registry.values import SyncReport
-from ti_loader.storage.folder import locked, write_file
+from ti_loader.storage.folder import locked, refusals, write_file
 from ti_loader.threads.parallel import each
 
 HIDDEN = ".ti_loader"
@@ -37,7 +37,8 @@ def sync(records: Records, namespace: str | None, folder: Path, alias: str | Non
     tags = surveys.tags(records, namespace)
     with locked(folder / HIDDEN / "lock", records.timeout_seconds):
         for leftover in (folder / HIDDEN).glob("*.part"):
-            leftover.unlink()
+            with refusals("remove", leftover):
+                leftover.unlink()
         report = _Mirror(records, namespace, folder, alias or LATEST, force).update(tags)
     if report.skipped:
         reasons = [*report.skipped.values()][:10] + ["..."] * (len(report.skipped) > 10)

@@ -1,11 +1,10 @@
 """Folders, S3 and the Hugging Face Hub, as bytes. Nothing here knows a format."""
 
-import os
 from typing import TYPE_CHECKING
 
 from ti_loader.errors import BadValueError
 from ti_loader.storage.base import Blob, Store
-from ti_loader.storage.folder import FolderStore, LocalBlob
+from ti_loader.storage.folder import FolderStore, LocalBlob, checked_path
 
 if TYPE_CHECKING:
     from boto3 import Session
@@ -31,7 +30,7 @@ def open_blob(location: str, session: "Session | None" = None) -> Blob:
         return HubBlob.at(location)
     if scheme or not location or "\0" in location:
         raise BadValueError(f"Cannot read {location!r}. Give a path, s3://bucket/key or hf://owner/repo/file.")
-    return LocalBlob(os.path.expanduser(location))
+    return LocalBlob(checked_path(location))
 
 
 def open_store(location: str, session: "Session | None", seconds: float) -> Store:

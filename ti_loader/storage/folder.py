@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import stat
+import sys
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,9 +13,9 @@ from pathlib import Path
 from ti_loader.errors import AccessError, BadValueError, NotFoundError, TILoaderError, UnavailableError
 from ti_loader.storage.base import Blob, Copy, Stored, is_hidden
 
-_ADDRESS = re.compile(
-    r"\w\w+://|(s3|hf|https?):[/\\]", re.IGNORECASE
-)  # A Path turns an address's two slashes into one.
+# One slash is enough after the known schemes, because `Path("s3://bucket")` turns the two into one.
+_ADDRESS = re.compile(r"\w\w+://|(s3|hf|https?):[/\\]", re.IGNORECASE)
+MAX_NAME, MAX_PATH = 255, 4095  # The longest name of one file or folder, and the longest whole path.
 
 
 def local_path(path: object) -> Path:
@@ -22,7 +23,24 @@ def local_path(path: object) -> Path:
     text = os.fsdecode(path) if isinstance(path, str | os.PathLike) else None
     if text is None or "\0" in text or _ADDRESS.match(text):
         raise BadValueError(f"{path!r:.260} is not a path on this machine. Give a local one.")
-    return Path(text).expanduser()
+    return Path(checked_path(text))
+
+
+def checked_path(text: str) -> str:
+    """Return a local path with `~` expanded, or refuse one that the operating system cannot take."""
+    path = os.path.expanduser(text)
+    try:
+        encoded = os.fsencode(path)
+    except UnicodeEncodeError:
+        raise BadValueError(f"The path {text!r:.260} is not valid Unicode. Check how it was read.") from None
+    # Linux limits the bytes of a name, while macOS and Windows limit its characters.
+    measured, unit = (encoded.decode("latin-1"), "bytes") if sys.platform == "linux" else (path, "characters")
+    if len(measured) > MAX_PATH or any(len(name) > MAX_NAME for name in Path(measured).parts):
+        raise BadValueError(
+            f"The path {text!r:.260} is too long. The name of a file or folder can have {MAX_NAME} {unit}, and a "
+            f"whole path {MAX_PATH:,}. Give a shorter one."
+        )
+    return path
 
 
 def _refusal(error: OSError, action: str, path: object) -> TILoaderError:
@@ -70,7 +88,7 @@ class LocalBlob(Blob):
 
 
 @contextmanager
-def _refusals(action: str, path: object) -> Iterator[None]:
+def refusals(action: str, path: object) -> Iterator[None]:
     try:
         yield
     except TILoaderError:
@@ -102,7 +120,7 @@ def write_file(
     `check` is called at the last moment at which an error can still keep what is there.
     """
     partial = partial or path.with_name(f".{uuid.uuid4().hex}.part")
-    with _refusals("write", path):
+    with refusals("write", path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
@@ -123,7 +141,7 @@ def locked(path: Path, seconds: float) -> Iterator[None]:
     """Hold a lock that processes share. It is given up when its process dies."""
     from filelock import FileLock, Timeout
 
-    with _refusals("write", path):
+    with refusals("write", path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             held = FileLock(path).acquire(timeout=seconds, poll_interval=0.002)
@@ -151,26 +169,26 @@ class FolderStore:
         return FolderStore(self.root / folder, self.seconds)
 
     def get(self, key: str, known: Stored | None = None) -> Stored:
-        with _refusals("read", path := self.root / key):
+        with refusals("read", path := self.root / key):
             data = path.read_bytes()
         return known if known and known.data == data else Stored(data)
 
     def swap(self, key: str, data: bytes, old: Stored | None) -> Stored | None:
         # Every release must choose the same lock for a key. With one for all, writers would queue for the disk.
         path, lock = self.root / key, self.root / ".locks" / hashlib.sha256(key.encode()).hexdigest()[:2]
-        with locked(lock, self.seconds), _refusals("write", path):
+        with locked(lock, self.seconds), refusals("write", path):
             if (self.get(key, old) if path.exists() else None) is not old:
                 return None
             write_file(path, data, partial=lock.with_suffix(".part"))
         return Stored(data)
 
     def _entries(self, folder: str) -> list[os.DirEntry[str]]:
-        with _refusals("read", self.root / folder), suppress(FileNotFoundError, NotADirectoryError):
+        with refusals("read", self.root / folder), suppress(FileNotFoundError, NotADirectoryError):
             return list(os.scandir(self.root / folder))
         return []
 
     def tags(self, folder: str) -> dict[str, str]:
-        with _refusals("read", self.root / folder):
+        with refusals("read", self.root / folder):
             found = {entry.name: entry.stat() for entry in self._entries(folder) if not is_hidden(entry.name)}
         return {name: f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}" for name, status in found.items()}
 
@@ -179,14 +197,15 @@ class FolderStore:
 
     def copies(self, key: str) -> list[Copy]:
         if not key.endswith("/"):
-            return [Copy(key)] if (self.root / key).exists() else []
+            with refusals("read", path := self.root / key):
+                return [Copy(key)] if path.exists() else []
         found = []
         for entry in self._entries(key):
             found += self.copies(f"{key}{entry.name}/") if entry.is_dir() else [Copy(key + entry.name)]
         return found
 
     def erase(self, copy: Copy) -> None:
-        with _refusals("remove", path := self.root / copy.key):
+        with refusals("remove", path := self.root / copy.key):
             path.unlink(missing_ok=True)
             _flush_folder(path.parent)
 

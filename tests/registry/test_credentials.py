@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*cannot be reached")
 
 @pytest.fixture(autouse=True)
 def _quick_rounds(monkeypatch):
-    monkeypatch.setattr("ti_loader.registry.records.MIN_ROUND_SECONDS", 0.2)
+    monkeypatch.setattr("ti_loader.registry.record_cache.MIN_ROUND_SECONDS", 0.2)
 
 
 def keys_of(tenant):

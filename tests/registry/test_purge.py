@@ -221,8 +221,8 @@ def test_a_place_with_no_registry_cannot_be_purged_but_an_empty_namespace_can(re
 
 
 def test_names_that_keep_failing_shield_no_other_from_an_idle_worker(s3, monkeypatch):
-    monkeypatch.setattr("ti_loader.registry.records.MIN_ROUND_SECONDS", 0.2)
-    monkeypatch.setattr("ti_loader.registry.records.ROUND", 2)
+    monkeypatch.setattr("ti_loader.registry.record_cache.MIN_ROUND_SECONDS", 0.2)
+    monkeypatch.setattr("ti_loader.registry.record_cache.NAMES_PER_ROUND", 2)
     (registry := Registry(s3.uri)).publish({"bad1": B, "bad2": B})
     publish_secret(registry)
     worker = Registry(s3.uri, refresh_seconds=0, cache_bytes=0)

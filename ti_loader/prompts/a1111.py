@@ -1,4 +1,4 @@
-"""The prompt syntax of AUTOMATIC1111's web UI."""
+"""Parses the prompt syntax of AUTOMATIC1111's web UI."""
 
 import re
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ti_loader.errors import BadValueError
-from ti_loader.prompts.markup import EMPHASIS, WEIGHT, Piece, Spans, check_depth
+from ti_loader.prompts.markup import EMPHASIS, WEIGHT, Spans, WeightedSpans, check_depth
 
 _MARKUP = re.compile(rf"{WEIGHT.pattern}|[()\[\]|\\]|\bBREAK\b|\bAND\b|<(?:lora|lyco|hypernet):[^<>]*>")
 _STEP = re.compile(r":\s*+[+-]?(?:\d++\.?\d*+|\.\d++)(?:[eE][+-]?\d++)?\s*+\Z")
@@ -21,11 +21,11 @@ class _Bracket:
     has_bar: bool = False
 
 
-def parse(masked: str, text: str) -> list[Piece]:
-    """Round brackets multiply the weight of what they hold, and square ones divide it.
+def parse(masked: str, text: str) -> list[WeightedSpans]:
+    """Split a prompt into weighted pieces. `masked` is `text` with its triggers and escapes hidden.
 
-    The two kinds pair up apart from each other. One that is never closed runs to the end, and one that closes nothing
-    is text.
+    Round brackets multiply the weight of what they hold, and square ones divide it. Each kind pairs up without regard
+    to the other. A bracket that is never closed lasts to the end, and one that closes nothing is text.
     """
     pieces: list[Spans] = []
     rounds: list[_Bracket] = []
@@ -49,22 +49,22 @@ def parse(masked: str, text: str) -> list[Piece]:
             closed.append((squares.pop().first, len(pieces), 1 / EMPHASIS))
         elif mark[-1] == ")":
             closed.append((rounds.pop().first, len(pieces), _number(match[1]) if match[1] else EMPHASIS))
-        else:  # BREAK has no stretch. A backslash that escapes nothing is dropped.
+        else:  # BREAK is a piece with no spans. A backslash that escapes nothing is dropped.
             pieces.append([] if mark == "BREAK" else [(match.start(), match.start())])
         position = match.end()
     pieces.append([(position, len(masked))])
     for brackets, factor in ((rounds, EMPHASIS), (squares, 1 / EMPHASIS)):
         closed += [(bracket.first, len(pieces), factor) for bracket in brackets]
     weights = np.ones(len(pieces))
-    with np.errstate(all="ignore"):  # A weight that overflows is refused later, with its words.
+    with np.errstate(all="ignore"):  # A weight that overflows is refused later, in an error that quotes its words.
         for first, last, factor in closed:
             weights[first:last] *= factor
-    return _merged(list(map(Piece, pieces, weights.tolist())))
+    return _merged(list(map(WeightedSpans, pieces, weights.tolist())))
 
 
-def _merged(pieces: list[Piece]) -> list[Piece]:
-    """Neighbours of equal weight are tokenised as one text."""
-    merged: list[Piece] = []
+def _merged(pieces: list[WeightedSpans]) -> list[WeightedSpans]:
+    """Join neighbouring pieces of equal weight, because A1111 tokenises them as one text."""
+    merged: list[WeightedSpans] = []
     for piece in pieces:
         if merged and piece.spans and merged[-1].spans and merged[-1].weight == piece.weight:
             merged[-1].spans.extend(piece.spans)
@@ -81,6 +81,7 @@ def _number(digits: str) -> float:
 
 
 def _refuse_other_features(mark: str, typed: str) -> None:
+    """Refuse `AND` and tags such as `<lora:x:1>`, which one conditioning cannot express."""
     if mark == "AND":
         raise BadValueError(
             "AND asks for several prompts that are each denoised, and one conditioning cannot express that. "
@@ -94,7 +95,7 @@ def _refuse_other_features(mark: str, typed: str) -> None:
 
 
 def _refuse_schedule(bracket: _Bracket, tail: str, text: str, end: int) -> None:
-    """`tail` is the text between the last markup and the closing square bracket."""
+    """Refuse `[a|b]` and `[a:b:0.5]`. `tail` is the text between the last markup and the closing square bracket."""
     if bracket.has_bar or _STEP.search(tail):
         feature = "alternates between prompts" if bracket.has_bar else "changes the prompt at a step"
         raise BadValueError(

@@ -1,4 +1,4 @@
-"""All the prompts of one call, planned for every encoder and checked, before any encoder runs."""
+"""Plans all the prompts of one pipeline call for every encoder, and checks them before any encoder runs."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,17 +16,20 @@ from ti_loader.prompts.syntax import Syntax
 from ti_loader.prompts.words import Words
 
 POSITIVE, NEGATIVE = "", "negative_"  # The two sides of a call, as prefixes of diffusers' argument names.
-EMPTY = "empty"  # The side of a batch that is the empty prompt, against which ComfyUI's weights are measured.
+EMPTY = "empty"  # A third side that holds only the empty prompt, from which ComfyUI's weights are measured.
 
 
 class Reader(NamedTuple):
-    """One encoder as a call sees it.
+    """How one text encoder reads the prompts of a call: its tokenizer, its syntax and the triggers that it finds.
 
     Attributes:
-        length: How many positions its windows have.
+        role: What the encoder does in the pipeline.
+        words: Its tokenizer for plain text.
+        length: How many positions its windows have, including the start and end tokens.
+        syntax: The rules by which markup is read.
         uses: The triggers that it finds in each text of the call.
-        typed: Each text as it was typed. It differs if the tokenizer has replaced its triggers since.
-        max_windows: The most that one prompt may take.
+        typed: Each text as it was typed. That differs from the text if the tokenizer has replaced its triggers since.
+        max_windows: The most windows that one prompt may take.
     """
 
     role: Role
@@ -39,14 +42,16 @@ class Reader(NamedTuple):
 
     @property
     def is_needed(self) -> bool:
-        """Whether the call needs a plan. One with no trigger and no syntax is the stock pipeline's."""
+        """Whether the call needs a plan. One with no trigger and no syntax is left to the stock pipeline."""
         return self.syntax.name is not None or any(self.uses.values())
 
     @property
     def room(self) -> int:
+        """How many tokens and vectors fit into one window."""
         return self.words.room(self.length)
 
     def plan(self, text: str, *, many_windows: bool) -> Plan:
+        """Plan one text. Without `many_windows`, it is not cut to the size of a window, and the caller checks it."""
         return plan_prompt(
             self.typed.get(text, text),
             self.uses[text] if text else (),
@@ -59,12 +64,15 @@ class Reader(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """What one encoder must run for one side of a call.
+    """The windows that one encoder must run for one side of a call.
 
     Attributes:
+        side: `POSITIVE`, `NEGATIVE` or `EMPTY`.
+        reader: The encoder's reader.
+        plans: The plan of each prompt.
         windows: Each distinct window once.
-        order: For each prompt, the indexes of its windows, repeated to the length of the call.
-        left_out: How many of the last layers the states do not pass through.
+        order: For each prompt, its indexes into `windows`, repeated until all prompts of the call are equally long.
+        left_out: How many of the encoder's last layers are skipped when its states are read.
     """
 
     side: str
@@ -81,20 +89,23 @@ class Batch:
         return [row for row, window in enumerate(self.windows) if set(window.weights) - {1.0}] if is_read else []
 
     def framed(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """The windows as rows of ids, and as rows of an attention mask."""
+        """Return the windows as rows of ids, with start, end and padding tokens, and their attention mask."""
         return self.reader.words.framed([window.ids for window in self.windows], self.reader.length)
 
 
 @dataclass(frozen=True)
 class Call:
-    """The batches of a call. Every prompt comes to `windows` windows."""
+    """A planned call: the batches to run, and the number of windows that every prompt has once it is repeated."""
 
     batches: Sequence[Batch]
     windows: int
 
 
 def texts_of(value: object, name: str, count: int | None = None) -> list[str]:
-    """An argument as a list of texts. With `count` it must have that many, and one text stands for them all."""
+    """Return the argument called `name` as a list of texts.
+
+    With `count`, a list must have that many texts, and a single text is repeated that often.
+    """
     texts = [value] * (count or 1) if isinstance(value, str) else value
     if not isinstance(texts, list | tuple) or not texts or not all(isinstance(text, str) for text in texts):
         raise BadValueError(f"{name} must be text, or a list of texts that is not empty.")
@@ -124,10 +135,11 @@ def plan_call(
 
     Args:
         recipe: The family of the model.
-        readers: Its encoders.
+        readers: A reader for each of its encoders.
         sides: For each side that needs encoding, the texts of each reader.
         clip_skip: As in diffusers, which applies it to the positive side only.
-        given: The lengths of the states that the caller has already. The others are repeated to match them.
+        given: The lengths of any states that the caller passed in, such as `prompt_embeds`. The planned prompts are
+            repeated to match them.
     """
     planned = {}
     for side, texts in sides.items():
@@ -154,10 +166,10 @@ def plan_call(
 
 
 def plan_together(recipe: Recipe, readers: Sequence[Reader], texts: Sequence[str]) -> list[Plan]:
-    """One prompt's plan for each reader.
+    """Plan one prompt for each reader, given the text that each of them reads.
 
-    SDXL's tokenizers can cut one text into different numbers of windows. The one with fewer gets empty ones, so that
-    the windows that lie side by side hold the same words.
+    SDXL's two tokenizers can cut one text into different numbers of windows. The plan with fewer gets empty windows at
+    its end, so that the windows whose states are joined hold the same words.
     """
     plans = [reader.plan(text, many_windows=recipe.many_windows) for reader, text in zip(readers, texts, strict=True)]
     padded = []
@@ -169,7 +181,7 @@ def plan_together(recipe: Recipe, readers: Sequence[Reader], texts: Sequence[str
 
 
 def refuse_loss(readers: Sequence[Reader], plans: Sequence[Plan]) -> None:
-    """With one window for each encoder, every vector must fit, and each text must be whole in some encoder."""
+    """For a model with one window, refuse a prompt if a vector does not fit or no encoder reads all of a text."""
     pairs = list(zip(readers, plans, strict=True))
     for reader, plan in pairs:
         cut = set(plan.past(reader.room))
@@ -198,6 +210,7 @@ def refuse_loss(readers: Sequence[Reader], plans: Sequence[Plan]) -> None:
 
 
 def vectors_lost(count: int, uses: Sequence[Use], length: int) -> BadValueError:
+    """Make the error for a prompt that would lose `count` vectors if it were cut at `length` tokens."""
     names = ", ".join(dict.fromkeys(repr(use.entry.trigger) for use in uses))
     return BadValueError(
         f"Cutting the prompt at {length} tokens would drop {count} of the vectors of {names}. Shorten it or "
@@ -207,9 +220,10 @@ def vectors_lost(count: int, uses: Sequence[Use], length: int) -> BadValueError:
 
 
 def common_count(counts: set[int], given: Sequence[int], length: int) -> int:
-    """The fewest windows that each prompt fills by repeating itself whole.
+    """Return the smallest number of windows that every prompt fills by being repeated a whole number of times.
 
-    Attention gives the same result for repeated states. Empty windows would take a share of it.
+    Prompts are repeated and not padded, because cross-attention gives the same result for repeated states, while empty
+    windows would draw some of the attention and change the picture.
     """
     count = math.lcm(*(windows * length for windows in counts), *given) // length
     if count > MAX_WINDOWS:

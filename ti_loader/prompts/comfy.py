@@ -1,4 +1,4 @@
-"""The prompt syntax of ComfyUI."""
+"""Parses the prompt syntax of ComfyUI, including its `embedding:name` prefix."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from ti_loader.errors import BadValueError
 from ti_loader.prompts import triggers
 from ti_loader.prompts.lexicon import Entry, Use
-from ti_loader.prompts.markup import EMPHASIS, Piece, check_depth
+from ti_loader.prompts.markup import EMPHASIS, WeightedSpans, check_depth
 
 PREFIX = re.compile(r"\bembedding:")
 _BRACKET = re.compile(r"[()]")
@@ -15,16 +15,19 @@ _NAME = re.compile(r'[^\s,():\[\]|"\u3001\uff0c]*')  # The last two are the comm
 _EXTENSION = re.compile(r"\.(?:safetensors|sft|pti|pth|pt|bin|ckpt)\b", re.IGNORECASE)
 
 
-def parse(masked: str, text: str) -> list[Piece]:
-    """Round brackets multiply the weight of what they hold, and a number in them sets it."""
+def parse(masked: str, text: str) -> list[WeightedSpans]:
+    """Split a prompt into weighted pieces. `masked` is `text` with its triggers and escapes hidden.
+
+    Round brackets multiply the weight of what they hold by 1.1, and `(words:1.3)` sets it to that number.
+    """
     return list(_pieces(masked, 0, len(masked), 1.0, 0))
 
 
-def _pieces(masked: str, start: int, end: int, weight: float, depth: int) -> Iterator[Piece]:
+def _pieces(masked: str, start: int, end: int, weight: float, depth: int) -> Iterator[WeightedSpans]:
     check_depth(depth)
     for first, last in _outermost(masked, start, end):
         if last - first < 2 or masked[first] + masked[last - 1] != "()":
-            yield Piece([(first, last)], weight)
+            yield WeightedSpans([(first, last)], weight)
             continue
         colon = masked.rfind(":", first + 2, last - 1)
         given = _number(masked[colon + 1 : last - 1]) if colon >= 0 else None
@@ -33,9 +36,9 @@ def _pieces(masked: str, start: int, end: int, weight: float, depth: int) -> Ite
 
 
 def _outermost(masked: str, start: int, end: int) -> list[tuple[int, int]]:
-    """Cut a stretch before and after each outermost pair of brackets.
+    """Cut the text from `start` to `end` before and after each outermost pair of brackets.
 
-    As in ComfyUI, a bracket that closes nothing still counts, so the pair after it is text.
+    As in ComfyUI, a closing bracket with no partner still lowers the depth, so the pair after it is text.
     """
     cuts, depth = [start], 0
     for match in _BRACKET.finditer(masked, start, end):
@@ -54,9 +57,9 @@ def _number(text: str) -> float | None:
 
 
 def with_prefixes(text: str, uses: Sequence[Use], find: Callable[[str], list[Use]]) -> list[Use]:
-    """The uses, where each `embedding:folder/name.pt` is one use as a whole.
+    """Return the uses in a text, with each whole `embedding:folder/name.pt` made into one use.
 
-    A name that is no trigger is tried in angle brackets, which also reaches the registry. `find` looks that up.
+    A name that is not a trigger is tried as `<name>`, which may also be a registry reference. `find` looks that up.
     """
     by_start = {use.start: use for use in uses}
     named: list[Use] = []
@@ -82,12 +85,12 @@ def with_prefixes(text: str, uses: Sequence[Use], find: Callable[[str], list[Use
 
 
 def name_start(text: str, prefix: re.Match[str]) -> int:
-    """Where the name after an `embedding:` begins, past any folders."""
+    """Return the index at which the name after an `embedding:` begins, past any folders."""
     return _end_of(_FOLDERS, text, prefix.end())
 
 
 def _check_folder(folder: str, typed: str, entry: Entry) -> None:
-    """Two folders can hold files of one name, and only one of them has that trigger."""
+    """Refuse a folder that the embedding was not loaded from, since that folder may hold another file of its name."""
     source = entry.embedding.source if entry.embedding and not entry.spelling else None
     if folder and source:
         wanted, path = (triggers.key_of(own.replace("\\", "/")) for own in (folder, source))

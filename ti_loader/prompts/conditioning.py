@@ -1,6 +1,6 @@
-"""From the encoders' results to what the denoiser takes.
+"""Weights and joins the text encoders' outputs into the conditioning that the denoiser takes.
 
-Arrays are PyTorch's or NumPy's. The caller passes the module as `xp`, and only what both have is used.
+The arrays are PyTorch's or NumPy's. The caller passes that module as `xp`, and only what both modules have is used.
 """
 
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from ti_loader.prompts.calls import EMPTY, Batch, Call
 from ti_loader.prompts.recipes import Role
-from ti_loader.prompts.weighting import weighted
+from ti_loader.prompts.weighting import Array, weighted
 
 
 class Encoded(NamedTuple):
-    """`[B, S, D]` states and a `[B, D]` pooled vector. Each is None where it is not read."""
+    """An encoder's `[B, S, D]` states and `[B, D]` pooled vector. Each is None if the recipe does not read it."""
 
     states: Any
     pooled: Any
@@ -33,7 +33,7 @@ def joined(parts: Sequence[tuple[Role, Encoded]], xp: ModuleType) -> Encoded:
 
 
 def conditioning(call: Call, results: Sequence[Encoded], xp: ModuleType) -> dict[str, Any]:
-    """Diffusers' arguments, such as `prompt_embeds`, from the results for each of the call's batches."""
+    """Build diffusers' arguments, such as `prompt_embeds`, from the encoder's output for each batch of a call."""
     sides: dict[str, list[tuple[Role, Encoded]]] = {}
     pairs = list(zip(call.batches, results, strict=True))
     empty = {(batch.reader.role, batch.left_out): result.states for batch, result in pairs if batch.side == EMPTY}
@@ -57,5 +57,5 @@ def _by_prompt(batch: Batch, result: Encoded) -> Encoded:
     return Encoded(states, None if pooled is None else pooled[[row[0] for row in batch.order]])
 
 
-def _concatenated(arrays: Sequence[Any], axis: int, xp: ModuleType) -> Any:
+def _concatenated(arrays: Sequence[Array], axis: int, xp: ModuleType) -> Array:
     return arrays[0] if len(arrays) == 1 else xp.concatenate(arrays, axis=axis)

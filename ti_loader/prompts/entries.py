@@ -1,4 +1,4 @@
-"""An embedding as an entry for each of a pipeline's text encoders."""
+"""Splits an embedding into an entry for each of a pipeline's text encoders."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -12,12 +12,15 @@ if TYPE_CHECKING:
 
 
 def widths_of(embedding: "Embedding") -> dict[str, int]:
-    """The width of each part, by its name."""
+    """Map each part of an embedding, such as `clip_l`, to the width of its vectors."""
     return {name: width for name, (_, width) in zip(embedding.encoders, embedding.shapes, strict=True)}
 
 
 def entries_for(embedding: "Embedding", sockets: Sequence[Socket]) -> list[Entry]:
-    """One entry for each socket. They share their private ids, because compel gives one encoder's to another."""
+    """Make one entry for each socket, or refuse an embedding that does not fit them.
+
+    The entries share their private ids, because compel passes the ids from one tokenizer to another encoder.
+    """
     trigger, private_id, entries = embedding.trigger, new_private_id(), []
     key = key_of(trigger)
     for part in fit(embedding.label, widths_of(embedding), sockets):

@@ -1,4 +1,4 @@
-"""What a prompt will do, for people to read."""
+"""Describes how a prompt will be read, as text and as HTML, for `explain_prompt`."""
 
 import re
 from collections.abc import Sequence
@@ -18,7 +18,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Firing:
-    """One use of a trigger. `start` and `end` index the prompt; `window` and `position` count from 1."""
+    """One place in a prompt at which a trigger fires. `Explanation.fired` holds these.
+
+    Attributes:
+        trigger: The embedding's trigger, whichever of its names was typed. For a registry reference it is
+            `<name@version>`.
+        start: The index in the prompt of the first character that was matched.
+        end: The index just past the last one.
+        vectors: How many vectors take the place of that text.
+        window: The window that holds the first of them, counted from 1.
+        position: Its position in that window, counted from 1 and leaving out the start token.
+        weight: The weight that the prompt's markup gives it, or 1.
+        embedding: The embedding that the vectors come from, or None for a placeholder, which has no vectors yet.
+    """
 
     trigger: str
     start: int
@@ -32,7 +44,13 @@ class Firing:
 
 @dataclass(frozen=True)
 class Stretch:
-    """Neighbouring tokens of one window that have one weight: words as the encoder reads them, or a trigger."""
+    """Neighbouring tokens of one window that have the same weight. `Explanation.stretches` holds these.
+
+    Attributes:
+        text: The words as the encoder reads them, or a trigger.
+        weight: The weight of each of the tokens.
+        is_trigger: Whether the tokens are an embedding's vectors, and not words.
+    """
 
     text: str
     weight: float
@@ -41,14 +59,27 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Explanation:
-    """A prompt's plan. It prints as text, and a notebook shows it in colour.
+    """How a prompt would be read, as `explain_prompt` returns it. It prints as text, and a notebook shows it in colour.
+
+    A window is the tokens of one pass through the text encoder, which for CLIP is up to 75. If the encoders read the
+    prompt differently, the counts and the stretches are those of the one in which the most triggers fire.
 
     Attributes:
-        fired: Each use of a trigger, in any encoder.
+        prompt: The prompt as it was typed.
+        fired: A `Firing` for each use of a trigger, in any encoder, in the order of the text.
+        tokens: How many tokens and vectors the prompt has, without start, end and padding tokens.
+        windows: How many windows they fill.
         dropped: How many tokens do not fit, and reach no other encoder either.
-        refused: Whether encoding the prompt is an error.
-        stretches: The contents of each window.
+        refused: Whether encoding the prompt would raise an error, because it does not fit the model's only window.
+        stretches: For each window, its contents as a `Stretch` for each trigger and each run of equal weight.
         pinned: The prompt with each registry reference as `<name@version>`, so that it means the same later.
+
+    Example:
+        >>> report = pipe.load_textual_inversion_embeddings("EasyNegative.safetensors")
+        >>> pipe.use_prompt_syntax("a1111")
+        >>> explanation = pipe.explain_prompt("(EasyNegative:0.8) BREAK red")
+        >>> explanation.windows, [(use.trigger, use.vectors, use.weight) for use in explanation.fired]
+        (2, [('EasyNegative', 8, 0.8)])
     """
 
     prompt: str
@@ -101,12 +132,12 @@ class Explanation:
 
 
 def _printable(line: str) -> str:
-    """Triggers come from files, and a terminal would obey the control characters in one."""
+    """Escape control characters. Triggers come from files, and a terminal would obey such characters in one."""
     return re.sub(r"[^ -~]", lambda match: match[0] if match[0].isprintable() else ascii(match[0])[1:-1], line)
 
 
 def _html(part: Stretch) -> str:
-    """Orange for a weight above 1 and blue for one below, deeper with its distance from 1."""
+    """Show a stretch in orange for a weight above 1 and in blue for one below, deeper with its distance from 1."""
     text = f"<b>{escape(part.text)}</b>" if part.is_trigger else escape(part.text)
     if part.weight == 1:
         return text
@@ -115,7 +146,10 @@ def _html(part: Stretch) -> str:
 
 
 def explain(recipe: Recipe, readers: Sequence[Reader], prompt: str, *, cuts_plain_text: bool) -> Explanation:
-    """Describe the plan of a prompt. With `cuts_plain_text`, one that needs no plan is left to diffusers' own cut."""
+    """Plan a prompt and describe the result.
+
+    `cuts_plain_text` says that a prompt with no trigger and no syntax goes to diffusers, which cuts it to one window.
+    """
     is_cut = cuts_plain_text and not any(reader.is_needed for reader in readers)
     recipe = replace(recipe, many_windows=False) if is_cut else recipe
     plans = plan_together(recipe, readers, [prompt] * len(readers))
@@ -174,7 +208,10 @@ def _stretches(plan: Plan, reader: Reader) -> tuple[tuple[Stretch, ...], ...]:
 
 
 def _pinned(plan: Plan) -> str:
-    """Only a reference has a spelling of its own, and its entry's trigger is its name and version."""
+    """Write each registry reference in the prompt as `<name@version>`.
+
+    Only a reference's entry has a `spelling`, and that entry's trigger is already in this form.
+    """
     text = plan.text
     for use in reversed(plan.uses):
         if use.entry.spelling:

@@ -1,4 +1,4 @@
-"""Which trigger means which vectors, for one text encoder."""
+"""Maps triggers to their vectors for one text encoder, and finds their uses in a text."""
 
 import secrets
 from collections.abc import Sequence
@@ -16,9 +16,10 @@ FIRST_PRIVATE_ID = 1 << 61
 
 
 def new_private_id() -> int:
-    """The first of `MAX_ROWS` token ids that lie far past any token table, and that nothing else will have.
+    """Return the first of `MAX_ROWS` new private ids: random token ids that lie far past any token table.
 
-    Bit 30 is set because CLIP casts ids to 32 bits when it looks for the end token.
+    A private id stands for one vector, so that the vector needs no row in the table. Bit 30 is set because CLIP casts
+    ids to 32 bits when it looks for the end token.
     """
     return FIRST_PRIVATE_ID | 1 << 30 | secrets.randbits(50) * MAX_ROWS
 
@@ -27,16 +28,22 @@ def new_private_id() -> int:
 class Entry:
     """What one trigger stands for in one text encoder. An entry's vectors never change.
 
+    A placeholder is an entry with rows in the token table but no vectors: the caller fills those rows. An entry with
+    neither vectors nor rows is read as text, because its embedding has no part for this encoder.
+
     Attributes:
-        key: The trigger as CLIP reads it.
-        vectors: `[N, D]`. A placeholder has none, and its rows of the token table are the caller's to fill. An
-            entry with neither vectors nor rows is read as text, because its embedding has no part for this encoder.
-        embedding: What the vectors are a part of.
+        trigger: The trigger as it was given.
+        key: The trigger as CLIP reads it, from `triggers.key_of`.
+        vectors: A `[N, D]` tensor or NumPy array, or None.
+        embedding: The embedding that the vectors are a part of.
         magnitude: The largest absolute value of the vectors.
-        table_ids: Its rows of the token table. The entries of a request have none.
+        table_ids: Its rows of the token table. The entries of a tenant, a scope or a registry reference have none.
         private_id: Row `n` of the vectors has the id `private_id + n`, whether or not it is in a table.
-        spelling: The text that an encoder with no part reads, if it is not the text as typed.
-        saved: Whether the vectors are in the rows of a saved table, and are not read yet.
+        aliases: Further names for all the rows.
+        row_triggers: A name for each single row, such as `<s0>` and `<s1>`.
+        spelling: The text that an encoder with no part reads in place of what was typed. A registry reference has
+            `<name>` here, so that its version or alias does not reach that encoder.
+        saved: Whether the vectors are in the rows of a saved token table, and have not been read from there yet.
     """
 
     trigger: str
@@ -53,10 +60,11 @@ class Entry:
 
     @property
     def rows(self) -> range:
+        """The indexes of its vectors."""
         return range(len(self.table_ids) if self.vectors is None else self.vectors.shape[0])
 
     def other_names(self) -> dict[str, Sequence[int]]:
-        """The keys that fire only while no trigger claims them, each with its rows."""
+        """Map the keys of its aliases and row triggers to their rows. They fire only while no trigger has that key."""
         names = {name: self.rows[row : row + 1] for row, name in enumerate(self.row_triggers)}
         names |= dict.fromkeys(self.aliases, self.rows)
         return {triggers.key_of(name): rows for name, rows in names.items()}
@@ -73,7 +81,11 @@ class Use(NamedTuple):
 
     @property
     def ids(self) -> list[int]:
-        """Ids that mean these vectors whatever is loaded later. A placeholder has only its rows of the table."""
+        """The token ids of these rows.
+
+        They are private ids, which mean the same vectors whatever is loaded later. A placeholder has no vectors, so it
+        gives its rows of the token table.
+        """
         entry = self.entry
         if entry.vectors is None:
             return [entry.table_ids[row] for row in self.rows]
@@ -81,13 +93,20 @@ class Use(NamedTuple):
 
 
 class Lexicon:
-    """A set of entries that can be searched for in text."""
+    """A set of entries that can be searched for in text.
+
+    Attributes:
+        entries: The entries, by the key of their trigger.
+        others: For the key of each alias and row trigger, the entries that have it, each with the rows that it means.
+        index: All those keys, arranged for searching.
+        identity: An object by which a scope recognises the lexicon that it was opened over.
+    """
 
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
         self.others: dict[str, dict[Entry, Sequence[int]]] = {}
         self.index = triggers.Index()
-        self.identity = object()  # What a scope is laid over.
+        self.identity = object()
 
     def add(self, entry: Entry) -> None:
         """Add an entry, in place of any with the same key."""
@@ -111,7 +130,11 @@ class Lexicon:
 
 
 def look_up(key: str, lexicons: Sequence[Lexicon]) -> tuple[Entry, Sequence[int]] | None:
-    """The entry and rows that a key fires. An earlier lexicon hides a later one, and a trigger hides other names."""
+    """Return the entry and the rows that a key stands for, or None.
+
+    An earlier lexicon hides a later one, and a trigger hides aliases and row triggers. An alias that two entries share
+    stands for neither, and a row trigger that two share is an error.
+    """
     for lexicon in lexicons:
         if entry := lexicon.entries.get(key):
             return entry, entry.rows
@@ -130,7 +153,7 @@ def look_up(key: str, lexicons: Sequence[Lexicon]) -> tuple[Entry, Sequence[int]
 
 
 def find(text: str, lexicons: Sequence[Lexicon]) -> list[Use]:
-    """Every use of a trigger in `text`, in order."""
+    """Return every use of a trigger in `text`, in order. Of uses that overlap, the longest is kept."""
     indexes = [lexicon.index for lexicon in lexicons if lexicon.entries]
     if not indexes:
         return []
@@ -143,7 +166,7 @@ def find(text: str, lexicons: Sequence[Lexicon]) -> list[Use]:
 
 
 def split(text: str, uses: Sequence[Use]) -> list[str | Use]:
-    """The text as stretches of plain text and, between them, the uses that have rows."""
+    """Split a text into plain text and uses, alternately. A use that has no rows becomes part of the plain text."""
     pieces: list[str | Use] = []
     plain, position = "", 0
     for use in uses:

@@ -1,7 +1,7 @@
-"""What the parsers of prompt syntaxes have in common: their result, and their limits.
+"""Holds what the parsers of prompt syntaxes have in common: the type of their result, and their limits.
 
-A parser is given the prompt with its triggers and escapes masked, so that neither can be taken for markup. It returns
-places in that text, which are also places in the prompt.
+A parser is given the prompt with each character of its triggers and escapes replaced by `MASK`, so that none of them
+can be taken for markup. It returns indexes into that text, which are also indexes into the prompt.
 """
 
 import re
@@ -12,7 +12,7 @@ from ti_loader.errors import BadValueError
 MASK = "\0"
 MAX_DEPTH = 100
 MAX_WEIGHT = 100.0
-EMPHASIS = 1.1
+EMPHASIS = 1.1  # The factor of a pair of brackets that holds no number.
 # The end of `(words:1.2)`. The possessive repeats keep a long run of digits or spaces from being tried twice.
 WEIGHT = re.compile(r":\s*+([+-]?[.\d]++)\s*+\)")
 
@@ -20,8 +20,11 @@ WEIGHT = re.compile(r":\s*+([+-]?[.\d]++)\s*+\)")
 Spans = list[tuple[int, int]]
 
 
-class Piece(NamedTuple):
-    """Stretches of a prompt that are tokenised together and have one weight. One with no stretch ends the window."""
+class WeightedSpans(NamedTuple):
+    """A piece of a prompt: the `(start, end)` spans that are tokenised as one text, and their weight.
+
+    A piece with no spans stands for `BREAK`, which ends the window.
+    """
 
     spans: Spans
     weight: float

@@ -1,22 +1,22 @@
-"""Filling windows with a prompt's tokens, by the rule of each syntax."""
+"""Distributes a prompt's tokens over windows of `room` tokens each, by the rule of each syntax."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 Token = tuple[int, float]  # An id and its weight.
-COMMA_REACH = 20  # A1111 goes back this far for a comma.
+COMMA_REACH = 20  # A1111 looks for a comma among this many of a full window's last tokens.
 SMALL_PIECE = 8  # ComfyUI does not split a piece of fewer tokens.
 
 
-class Run(NamedTuple):
-    """The tokens of one text, or the vectors of one trigger. None in their place ends the window."""
+class TokenRun(NamedTuple):
+    """The tokens of one piece of text, or the ids of one trigger's vectors. `tokens` is None for `BREAK`."""
 
     tokens: Sequence[Token] | None
     is_trigger: bool = False
 
 
-def unlimited(runs: Iterable[Run]) -> list[list[Token]]:
-    """Windows of any length."""
+def unlimited(runs: Iterable[TokenRun]) -> list[list[Token]]:
+    """Pack with no limit on a window's length, so that only `BREAK` begins a new one."""
     windows: list[list[Token]] = [[]]
     for run in runs:
         if run.tokens is None:
@@ -26,24 +26,24 @@ def unlimited(runs: Iterable[Run]) -> list[list[Token]]:
     return windows
 
 
-def plain(runs: Iterable[Run], room: int) -> list[list[Token]]:
-    """An embedding that fits a window is not split."""
+def plain(runs: Iterable[TokenRun], room: int) -> list[list[Token]]:
+    """Fill each window, but move an embedding whole to the next one unless it is longer than a window."""
     windows: list[list[Token]] = [[]]
     for tokens, is_trigger in runs:
         _add(windows, tokens or (), room, together=is_trigger and len(tokens or ()) <= room)
     return windows
 
 
-def comfy(runs: Iterable[Run], room: int) -> list[list[Token]]:
-    """A small piece is not split, and a larger one is, whether it is text or an embedding."""
+def comfy(runs: Iterable[TokenRun], room: int) -> list[list[Token]]:
+    """Pack as ComfyUI does: a small piece moves whole and a larger one is split, whether it is text or an embedding."""
     windows: list[list[Token]] = [[]]
     for tokens, _ in runs:
         _add(windows, tokens or (), room, together=len(tokens or ()) < SMALL_PIECE)
     return windows
 
 
-def a1111(runs: Iterable[Run], room: int, comma: int) -> list[list[Token]]:
-    """A full window ends at its last comma, if that is near its end. An embedding moves whole."""
+def a1111(runs: Iterable[TokenRun], room: int, comma: int) -> list[list[Token]]:
+    """Pack as A1111 does: a full window ends at its last comma, if that is near its end. An embedding moves whole."""
     windows: list[list[Token]] = [[]]
     for tokens, is_trigger in runs:
         if tokens is None:

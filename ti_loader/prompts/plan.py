@@ -1,4 +1,4 @@
-"""A plan: one prompt as windows of tokens, vectors and weights, for one text encoder."""
+"""Turns one prompt into a plan: its windows of token ids and weights, for one text encoder."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ import ftfy
 from ti_loader.errors import BadValueError
 from ti_loader.prompts import packing
 from ti_loader.prompts.lexicon import Use
-from ti_loader.prompts.packing import Run
-from ti_loader.prompts.syntax import Part, Syntax, parts_of
+from ti_loader.prompts.packing import TokenRun
+from ti_loader.prompts.syntax import Syntax, WeightedContent, parts_of
 from ti_loader.prompts.words import Words
 
 MAX_WINDOWS = 256
@@ -32,7 +32,10 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """It holds the entries of its triggers, so nothing that is loaded or unloaded later changes what it means."""
+    """One prompt as one encoder will read it: its text, the uses of triggers in it, and its windows.
+
+    The uses hold their entries, so nothing that is loaded or unloaded later changes what the plan means.
+    """
 
     text: str
     uses: Sequence[Use]
@@ -43,11 +46,12 @@ class Plan:
         return sum(len(window.ids) for window in self.windows)
 
     def past(self, room: int) -> list[int]:
-        """The ids that a model with one window of this size does not read."""
+        """Return the ids that a model with a single window of `room` tokens would not read."""
         return [*self.windows[0].ids[room:], *(token for window in self.windows[1:] for token in window.ids)]
 
 
 def check_text(text: str) -> None:
+    """Refuse a prompt that is too long or is not valid Unicode."""
     if len(text) > MAX_CHARACTERS:
         raise BadValueError(f"A prompt has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it.")
     if not text.isascii() and text.encode(errors="replace").decode() != text:
@@ -57,7 +61,7 @@ def check_text(text: str) -> None:
 def plan_prompt(
     text: str, uses: Sequence[Use], syntax: Syntax, words: Words, room: int | None, max_windows: int
 ) -> Plan:
-    """Plan a text in which `uses` were found. A window holds `room` tokens, or with None any number."""
+    """Plan a text in which `uses` were found. A window holds `room` tokens, or any number if that is None."""
     check_text(text)
     if (vectors := sum(len(use.rows) for use in uses)) > MAX_VECTORS:
         raise BadValueError(f"A prompt has {vectors:,} vectors, and the limit is {MAX_VECTORS:,}. Shorten it.")
@@ -80,10 +84,10 @@ def plan_prompt(
     return Plan(text, uses, [Window(*zip(*row, strict=True)) for row in rows])
 
 
-def _run(part: Part, syntax: Syntax, words: Words) -> Run:
+def _run(part: WeightedContent, syntax: Syntax, words: Words) -> TokenRun:
     content, weight = part
     if content is None:
-        return Run(None)
+        return TokenRun(None)
     if (
         isinstance(content, str)
         and syntax.tool == "a1111"
@@ -92,4 +96,4 @@ def _run(part: Part, syntax: Syntax, words: Words) -> Run:
     ):
         content = ftfy.fix_text(content)  # A1111's CLIP tokenizers do this: it mends curly quotes and wide commas.
     ids = words.ids(content, as_other_tools=syntax.tool is not None) if isinstance(content, str) else content.ids
-    return Run([(token, weight) for token in ids], is_trigger=not isinstance(content, str))
+    return TokenRun([(token, weight) for token in ids], is_trigger=not isinstance(content, str))

@@ -1,4 +1,4 @@
-"""How each family of models turns text encoders' states into its conditioning."""
+"""Describes which text encoders each family of models has and reads, and which embeddings fit those encoders."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,10 +16,10 @@ class Role:
 
     Attributes:
         part: The part of an embedding that it takes.
-        suffix: What completes the names `text_encoder` and `tokenizer`.
+        suffix: What follows `text_encoder` and `tokenizer` in the pipeline's names for them, such as `_2`.
         kind: The class of model. A projected CLIP has a linear layer after its pooled vector.
-        states: Which states the denoiser attends to: the last layer's after the final norm, the last layer but
-            one's as they are, or none. `clip_skip` moves either of the first two further back.
+        states: Which hidden states the denoiser attends to. `"last"` is the last layer's, after the final norm.
+            `"penultimate"` is those of the layer before, with no norm. `clip_skip` moves either further back.
         pooled: The output that goes into the pooled vector, if any.
     """
 
@@ -34,7 +34,7 @@ class Role:
         return f"text_encoder{self.suffix}"
 
     def layers_left_out(self, clip_skip: int | None) -> int:
-        """How many of the last layers the states do not pass through."""
+        """Return how many of the encoder's last layers are skipped when its states are read."""
         if self.kind == "t5" or self.states is None:
             return 0
         return (clip_skip or 0) + (self.states == "penultimate")
@@ -42,12 +42,13 @@ class Role:
 
 @dataclass(frozen=True)
 class Recipe:
-    """One family of models.
+    """The text encoders of one family of models, and what the family reads from each.
 
-    The parts join alike in all of them. CLIP's states lie side by side, T5's positions follow CLIP's, and the pooled
-    vectors lie side by side.
+    All families join the outputs in the same way. The CLIP encoders' states are concatenated along their width, T5's
+    positions follow CLIP's, and the pooled vectors are concatenated.
 
     Attributes:
+        name: The family's name, or `UNKNOWN`.
         roles: Its encoders. The first reads `prompt`, the second `prompt_2`, and so on.
         many_windows: Whether the denoiser attends to any number of CLIP windows. A UNet does.
     """
@@ -74,9 +75,10 @@ _CLIP_WIDTHS = (768, 1024, 1280)
 
 
 def recipe_for(kinds: dict[str, Kind], *, has_others: bool = False) -> Recipe:
-    """The recipe for these encoders, given by suffix. For any other set it is an unknown one that reads nothing.
+    """Return the recipe for a pipeline whose encoders have these kinds, by suffix.
 
-    `has_others` says that the pipeline also has an encoder of a class that takes no embeddings.
+    If they match no family, the recipe is called `UNKNOWN`, and its roles read no states. `has_others` says that the
+    pipeline also has an encoder of a class that takes no embeddings, which rules out every family.
     """
     for recipe in () if has_others else (SD, SDXL, REFINER, SD3, FLUX):
         wanted = {role.suffix: role.kind for role in recipe.roles}
@@ -91,7 +93,13 @@ def recipe_for(kinds: dict[str, Kind], *, has_others: bool = False) -> Recipe:
 
 
 class Socket(NamedTuple):
-    """What one encoder of a pipeline takes. With `optional`, it reads the trigger as text if it gets no part."""
+    """What one text encoder needs of an embedding.
+
+    Attributes:
+        part: The part that it takes, such as `clip_l`.
+        width: The width that the part's vectors must have.
+        optional: Whether an embedding may lack that part. The encoder then reads the trigger as text.
+    """
 
     part: Part
     width: int
@@ -99,10 +107,11 @@ class Socket(NamedTuple):
 
 
 def fit(label: str, widths: Mapping[str, int], sockets: Sequence[Socket]) -> list[int | None]:
-    """For each socket, the index of the embedding's part that it takes, or None. Refuses what does not fit.
+    """Return for each socket the index of the embedding's part that it takes, or None if it gets none.
 
-    `widths` gives the width of each part by its name. The refiner leaves SDXL's first part; any other part that has
-    no socket would be lost.
+    `widths` gives the width of each part by its name, and `label` names the embedding in the error. An embedding is
+    refused if a required socket stays empty or a part finds no socket. The exception is the SDXL refiner, which has no
+    use for the first part of an SDXL embedding.
     """
     taken: list[int | None] = [None] * len(sockets)
     is_refiner = [socket.part for socket in sockets] == ["clip_g"] and list(widths) == ["clip_l", "clip_g"]
@@ -124,7 +133,11 @@ def fit(label: str, widths: Mapping[str, int], sockets: Sequence[Socket]) -> lis
 
 
 def _takes(socket: Socket, name: str, width: int) -> bool:
-    """Most files do not name their parts, so the width decides. But no part crosses between a real CLIP and T5."""
+    """Tell whether a socket can take a part.
+
+    Most files do not name their parts, so the width decides. But a part named `t5` never goes to CLIP, and another part
+    with the width of a real CLIP never goes to T5.
+    """
     if socket.part == "t5":
         return width == socket.width and (name == "t5" or width not in _CLIP_WIDTHS)
     return width == socket.width and name != "t5"

@@ -1,4 +1,9 @@
-"""A tokenizer's triggers as saved: diffusers' own added tokens, and a note that makes them ours again."""
+"""Converts a tokenizer's triggers to and from the form in which they are saved.
+
+In a running tokenizer, each row of a trigger has a reserved token that no text matches. In a saved one, the rows have
+the names that stock diffusers uses (`trigger`, `trigger_1` and so on), so that it works without ti_loader. A *note* in
+the tokenizer's config lists those triggers, so that ti_loader can take them over again.
+"""
 
 import json
 import warnings
@@ -21,7 +26,7 @@ def _stock_tokens(key: str, count: int) -> list[str]:
 
 
 def _stock_names(backend: Tokenizer, entries: Iterable[Entry]) -> dict[int, str]:
-    """Name the rows of each entry that diffusers' naming can express."""
+    """Map token ids to diffusers' names for them, and warn of the entries whose names are already taken."""
     names: dict[int, str] = {}
     taken: set[str] = set()
     unnamed = []
@@ -42,14 +47,14 @@ def _stock_names(backend: Tokenizer, entries: Iterable[Entry]) -> dict[int, str]
     return names
 
 
-def _rename(token: dict[str, Any], content: str) -> None:
+def _rename(token: dict[str, object], content: str) -> None:
     token.update(content=content, normalized=not content.startswith(RESERVED))
 
 
 def write(
     backend: Tokenizer, entries: Iterable[Entry], *, compact: bool
-) -> tuple[Tokenizer, dict[str, Any], list[int]]:
-    """Return a backend with stock token names, its note, and the live id behind each of its ids.
+) -> tuple[Tokenizer, dict[str, object], list[int]]:
+    """Return a copy of the tokenizer with diffusers' token names, the note, and the old id of each of its ids.
 
     With `compact`, unused reserved ids are dropped and the others move up. Without it, every id stays.
     """
@@ -82,7 +87,7 @@ def write(
 
 
 def entries_in(backend: Tokenizer, note: Mapping[str, Any]) -> list[Entry]:
-    """The saved triggers. One whose tokens stock diffusers has changed since is left to diffusers."""
+    """Return an entry for each trigger in the note, except those whose tokens stock diffusers has changed since."""
     check_format("The saved tokenizer", note.get("format"), FORMAT)
     entries = []
     for record in note["triggers"]:
@@ -91,13 +96,14 @@ def entries_in(backend: Tokenizer, note: Mapping[str, Any]) -> list[Entry]:
         grown = tokens[0] == key and backend.token_to_id(f"{key}_{len(tokens)}") is not None
         if len(ids) == len(tokens) and not grown:
             aliases = filter(None, (record["alias"], *record.get("more_aliases", ())))
-            names: Any = {"aliases": tuple(aliases), "row_triggers": tuple(record["row_triggers"])}
-            entries.append(Entry(record["trigger"], key, table_ids=ids, saved=record["learned"], **names))
+            entry = Entry(record["trigger"], key, table_ids=ids, saved=record["learned"])
+            entry.aliases, entry.row_triggers = tuple(aliases), tuple(record["row_triggers"])
+            entries.append(entry)
     return entries
 
 
 def read(backend: Tokenizer, note: Mapping[str, Any]) -> tuple[Tokenizer, list[Entry]]:
-    """Undo `write`."""
+    """Undo `write`: return a copy of the tokenizer with reserved tokens for the saved triggers, and their entries."""
     entries = entries_in(backend, note)
     ours = {token for entry in entries for token in entry.table_ids}
     data = json.loads(backend.to_str())

@@ -1,4 +1,4 @@
-"""Prompt syntaxes: where a prompt's triggers are, and what weight each part of it has."""
+"""Defines the prompt syntaxes, and uses one to locate a prompt's triggers and to give each piece its weight."""
 
 import re
 from bisect import bisect_left
@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from ti_loader.errors import BadValueError
 from ti_loader.prompts import a1111, comfy
 from ti_loader.prompts.lexicon import Use, split
-from ti_loader.prompts.markup import MASK, WEIGHT, Piece, check_weight
+from ti_loader.prompts.markup import MASK, WEIGHT, WeightedSpans, check_weight
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,8 @@ class Syntax:
     """How one tool reads prompts.
 
     Attributes:
-        tool: Whose parser and whose rule for a full window it has. None takes the text literally.
+        name: The name that the user chooses it by, or None if no syntax is chosen.
+        tool: The tool whose parser and whose rule for a full window are used. None takes the text literally.
         escapes: Matches a backslash that makes the next character text.
         weighting: How weights change the states: by multiplying them, by that and then restoring their mean, or by
             moving them away from those of the empty prompt.
@@ -30,7 +31,7 @@ class Syntax:
     weighting: Literal["multiply", "keep mean", "from empty"] = "multiply"
 
     def unescaped(self, text: str) -> str:
-        """The text in which triggers are looked for, so that one with brackets in its name may have them escaped."""
+        """Remove the escapes. Triggers are looked for in the result, so that their brackets may be escaped or not."""
         return self.escapes.sub(r"\1", text) if self.escapes and "\\" in text else text
 
 
@@ -45,21 +46,25 @@ SYNTAXES = {
 _ROUND = re.compile(rf"{WEIGHT.pattern}|[()]")
 
 
-class Part(NamedTuple):
-    """Plain text, or one use of a trigger, with its weight. None in their place ends the window."""
+class WeightedContent(NamedTuple):
+    """Plain text or one use of a trigger, with its weight. `content` is None for `BREAK`, which ends the window."""
 
     content: str | Use | None
     weight: float
 
 
 def syntax_named(name: object) -> Syntax:
+    """Return the syntax of that name, or `NO_SYNTAX` for None."""
     if name is not None and (not isinstance(name, str) or name not in SYNTAXES):
         raise BadValueError(f"The syntax is {name!r:.60}. Choose one of {', '.join(map(repr, SYNTAXES))}.")
     return NO_SYNTAX if name is None else SYNTAXES[name]
 
 
 def located(text: str, syntax: Syntax, uses: list[Use], find: Callable[[str], list[Use]]) -> list[Use]:
-    """The uses of triggers in `text`, given those in `syntax.unescaped(text)`. `find` looks in any other text."""
+    """Return the uses of triggers in `text` as the syntax reads it, given those in `syntax.unescaped(text)`.
+
+    `find` looks up the triggers in another text, which ComfyUI's `embedding:name` needs.
+    """
     if syntax.name is None and uses and ":" in text:
         _refuse_markup(text, uses)
     if syntax.escapes is None:
@@ -79,7 +84,7 @@ def located(text: str, syntax: Syntax, uses: list[Use], find: Callable[[str], li
 
 
 def _refuse_markup(text: str, uses: Sequence[Use]) -> None:
-    """With no syntax, refuse a trigger that has markup around it: that was not meant as text."""
+    """Refuse `(trigger:1.2)` and `embedding:trigger` while no syntax is chosen, since they were not meant as text."""
     starts, opened = [use.start for use in uses], []
     marked = [
         (match.start(), use.end)
@@ -108,6 +113,7 @@ def _at(uses: Sequence[Use], starts: Sequence[int], place: int) -> Use | None:
 
 
 def _masked(text: str, uses: Sequence[Use], escapes: re.Pattern[str] | None) -> str:
+    """Replace each character of the triggers and the escapes by `MASK`, so that a parser cannot take it for markup."""
     pieces, position = [], 0
     for use in uses:
         pieces += [text[position : use.start], MASK * (use.end - use.start)]
@@ -116,21 +122,25 @@ def _masked(text: str, uses: Sequence[Use], escapes: re.Pattern[str] | None) -> 
     return escapes.sub(MASK * 2, masked) if escapes else masked
 
 
-def parts_of(text: str, uses: Sequence[Use], syntax: Syntax) -> list[Part]:
-    """The prompt without its markup. Each text is tokenised on its own."""
+def parts_of(text: str, uses: Sequence[Use], syntax: Syntax) -> list[WeightedContent]:
+    """Split a prompt into weighted texts and uses, without its markup. Each text is then tokenised on its own."""
     if syntax.tool is None:
-        return [Part(content, 1.0) for content in split(text, uses)]
+        return [WeightedContent(content, 1.0) for content in split(text, uses)]
     parse = a1111.parse if syntax.tool == "a1111" else comfy.parse
     parts, waiting = [], deque(uses)
     for piece in parse(_masked(text, uses, syntax.escapes), text):
         plain, own = _text_of(piece, text, waiting, syntax)
         check_weight(piece.weight, plain)
-        parts += [Part(content, piece.weight) for content in split(plain, own)] if piece.spans else [Part(None, 1.0)]
+        parts += (
+            [WeightedContent(content, piece.weight) for content in split(plain, own)]
+            if piece.spans
+            else [WeightedContent(None, 1.0)]
+        )
     return parts
 
 
-def _text_of(piece: Piece, text: str, waiting: deque[Use], syntax: Syntax) -> tuple[str, list[Use]]:
-    """A piece's text with no escapes, and the uses in it, which are taken from the front of `waiting`."""
+def _text_of(piece: WeightedSpans, text: str, waiting: deque[Use], syntax: Syntax) -> tuple[str, list[Use]]:
+    """Return a piece's text with no escapes, and the uses in it, which are taken from the front of `waiting`."""
     plain, uses = "", []
     for start, end in piece.spans:
         while waiting and waiting[0].start < end:
@@ -145,7 +155,7 @@ def _text_of(piece: Piece, text: str, waiting: deque[Use], syntax: Syntax) -> tu
 
 
 def has_markup(text: str, uses: Sequence[Use], syntax: Syntax) -> bool:
-    """Whether this syntax reads the text otherwise than literally."""
+    """Tell whether this syntax finds any markup in the text, so that it would not be read literally."""
     if syntax.tool is None:
         return False
     literal = [piece if isinstance(piece, str) else None for piece in split(text, uses)]

@@ -1,4 +1,4 @@
-"""Finding triggers in text, as CLIP reads text. Nothing here knows a model.
+"""Finds triggers in text, ignoring case and extra white space as CLIP's tokenizer does. Nothing here needs a model.
 
 Text is split into atoms: a whole word, a run of white space, or one other character. A trigger matches a
 run of whole atoms, so it cannot fire inside a word, and the cost of a search depends on the prompt alone.
@@ -23,7 +23,7 @@ _ASCII_ATOM = re.compile(r"(?as)\w+|\s+|.")
 
 
 def _atoms(text: str) -> tuple[list[str], list[str]]:
-    """The atoms as written (in length, at least), and as CLIP reads them."""
+    """Return the atoms twice: with the lengths that they have in the text, and normalised as CLIP reads them."""
     if text.isascii():
         written = read = _ASCII_ATOM.findall(text.lower())
     else:
@@ -34,18 +34,18 @@ def _atoms(text: str) -> tuple[list[str], list[str]]:
 
 
 def key_of(text: str) -> str:
-    """The text as CLIP reads it: NFC, lower case, single spaces. Triggers with one key are one trigger."""
+    """Normalise a text as CLIP does: NFC, lower case and single spaces. Triggers with the same key are one trigger."""
     return "".join(_atoms(text.strip())[1])
 
 
 class Index:
-    """Tells, for the first atom of each trigger, how many atoms to compare."""
+    """Records, for each atom that begins a trigger, the lengths in atoms of the triggers that begin with it."""
 
     def __init__(self) -> None:
         self.lengths: dict[str, Counter[int]] = {}
 
     def count(self, key: str, change: int) -> None:
-        """Add (1) or remove (-1) one key."""
+        """Add a key if `change` is 1, or remove one if it is -1."""
         atoms = _atoms(key)[1]
         lengths = self.lengths.setdefault(atoms[0], Counter())
         lengths[len(atoms)] += change
@@ -69,6 +69,8 @@ def candidates(text: str, indexes: Sequence[Index]) -> Iterator[tuple[int, int, 
 
 
 class Span(Protocol):
+    """A match of a key in a text, from the index `start` up to `end`."""
+
     @property
     def start(self) -> int: ...
     @property
@@ -81,7 +83,10 @@ S = TypeVar("S", bound=Span)
 
 
 def longest(spans: Iterable[S], size: int) -> list[S]:
-    """Of overlapping spans in a text of `size` characters keep the longest, then the first. In text order."""
+    """Return the spans in text order, with no overlaps. `size` is the length of the text.
+
+    Of spans that overlap, the one with the longest key is kept, and of equally long ones the first.
+    """
     taken = bytearray(size)
     kept = []
     for span in sorted(spans, key=lambda span: (-len(span.key), span.start)):

@@ -1,23 +1,29 @@
-"""How a prompt's weights change an encoder's states. Arrays are PyTorch's or NumPy's, as in `conditioning`."""
+"""Applies a prompt's weights to an encoder's states. The arrays are PyTorch's or NumPy's, as in `conditioning`."""
 
 import math
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from ti_loader.prompts.calls import Batch
 
+if TYPE_CHECKING:
+    import torch
+    from numpy.typing import NDArray
+
+Array = TypeVar("Array", "torch.Tensor", "NDArray[np.floating]")
 # A mean below this share of the values' size is rounding noise, and restoring it would scale by a random number.
-# Coarse dtypes have more noise than this.
+# For a coarse dtype, such as bfloat16, the threshold is raised to match its rounding.
 _NOISE = 1e-4
-_MAX_RESTORING = 100
+_MAX_RESTORING = 100  # The largest factor by which a mean is restored.
 
 
-def weighted(batch: Batch, states: Any, empty: Any, xp: ModuleType) -> Any:
-    """The `[W, S, D]` states of a batch's windows with their weights applied. `empty` is the empty prompt's.
+def weighted(batch: Batch, states: Array, empty: Array | None, xp: ModuleType) -> Array:
+    """Return a copy of the `[W, S, D]` states of a batch's windows, with their weights applied.
 
-    A window with no weights keeps its states bit for bit.
+    `empty` is the states of the empty prompt if the syntax measures its weights from those, and otherwise None. A
+    window with no weights keeps its states bit for bit.
     """
     reader, rows = batch.reader, batch.weighted_rows
     weights = np.ones((len(rows), reader.length, 1), np.float32)
@@ -25,16 +31,14 @@ def weighted(batch: Batch, states: Any, empty: Any, xp: ModuleType) -> Any:
         own = batch.windows[row].weights[: reader.room]
         weights[number, len(reader.words.start) :][: len(own), 0] = own
     factors, plain = xp.asarray(weights, device=states.device), _as(states[rows], xp.float32)
-    if reader.syntax.weighting == "from empty":
-        result = xp.where(factors == 1, plain, (plain - empty) * factors + empty)
-    else:
-        result = plain * factors
+    result = plain * factors if empty is None else xp.where(factors == 1, plain, (plain - empty) * factors + empty)
     if reader.syntax.weighting == "keep mean":
-        before, after, size = (values.mean(axis=(1, 2), keepdims=True) for values in (plain, result, abs(plain)))
+        before, after, size = (xp.mean(values, axis=(1, 2), keepdims=True) for values in (plain, result, abs(plain)))
         noise = max(_NOISE, 4 * float(xp.finfo(states.dtype).eps) / math.sqrt(math.prod(states.shape[1:])))
         is_sound = (abs(before) > noise * size) & (abs(after) * _MAX_RESTORING > abs(before))
         if reader.role.kind == "t5":
-            # T5's mean is always near zero. A factor that the weights cannot account for comes of that alone.
+            # T5's mean is always near zero, so it can change by any factor. It is restored only if the factor is
+            # within the range of the weights.
             reach = np.maximum(weights, 1 / np.maximum(weights, 0.5)).max(axis=1, keepdims=True)
             limit, ratio = xp.asarray(reach, device=states.device), after / xp.where(is_sound, before, 1)
             is_sound = is_sound & (ratio <= limit) & (ratio * limit >= 1)
@@ -44,5 +48,5 @@ def weighted(batch: Batch, states: Any, empty: Any, xp: ModuleType) -> Any:
     return whole
 
 
-def _as(values: Any, dtype: Any) -> Any:
+def _as(values: Array, dtype: Any) -> Array:
     return values.astype(dtype) if isinstance(values, np.ndarray) else values.to(dtype)

@@ -1,4 +1,4 @@
-"""Plain text to token ids, for one text encoder."""
+"""Tokenises the plain text between triggers, for one text encoder."""
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
@@ -9,13 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import AddedToken, Tokenizer
 
-# Each row that ti_loader owns has an added token, so that nobody else's token takes its id. These match only in upper
-# case. CLIP lowers all other text, so lowering a typed one makes it ordinary text that reads the same.
+# Each row of the token table that ti_loader owns has an added token with this prefix, so that no other token takes its
+# id. These tokens match only in upper case. If a prompt holds one, putting it in lower case turns it into ordinary text
+# and changes nothing else, since CLIP reads all text in lower case.
 RESERVED = "<TI#"
-_REMEMBERED, _LONGEST_REMEMBERED = 16384, 32  # How many words' ids are kept, and the characters of each.
+_REMEMBERED = 16384  # How many words' ids are cached.
+_LONGEST_REMEMBERED = 32  # A word of more characters is not cached.
 
 
 def reserved_token(token_id: int) -> str:
+    """Return the added token that keeps this id from being given to anyone else."""
     return f"{RESERVED}{token_id}>"
 
 
@@ -36,29 +39,30 @@ class Words:
         self.start, self.end, self.pad = () if start is None else (start,), end, pad
         self._added_keys = {token.content.lower() for token in added.values()}
         self._added_names = {i: f"{token.content}</w>" for i, token in added.items()}
-        self._stock = _Spelling(backend, added)
+        self._stock = _TokenizerCopy(backend, added)
         self._tokenizer = self._stock.tokenizer
-        # CLIP reads each word alone, unless an added token has several. Most words of a prompt have been seen before.
+        # CLIP tokenises each word alone, unless an added token spans several. So ids can be cached by word, which
+        # pays because most words of a prompt have been seen before.
         self._reads_word_by_word = start is not None and all(len(key.split()) == 1 for key in self._added_keys)
         # SD 2.x and SDXL pad with `!`, so transformers reads a typed one as padding. A1111 and ComfyUI read a word.
         unpadded = {i: token for i, token in added.items() if i != pad or token.content != "!"}
-        self._other_tools = self._stock if len(unpadded) == len(added) else _Spelling(backend, unpadded)
+        self._other_tools = self._stock if len(unpadded) == len(added) else _TokenizerCopy(backend, unpadded)
 
     def ids(self, text: str, *, as_other_tools: bool = False) -> list[int]:
-        """The ids of a text, with no start or end token."""
+        """Return the ids of a text, with no start or end token. `as_other_tools` reads `!` as A1111 and ComfyUI do."""
         if not text or text.isspace():
             return []
-        spelling = self._other_tools if as_other_tools else self._stock
+        copy = self._other_tools if as_other_tools else self._stock
         if not self._reads_word_by_word:
-            return spelling.ids(text)
+            return copy.ids(text)
         return [
             token
             for word in text.split(" ")
-            for token in (spelling.remembered(word) if len(word) <= _LONGEST_REMEMBERED else spelling.ids(word))
+            for token in (copy.remembered(word) if len(word) <= _LONGEST_REMEMBERED else copy.ids(word))
         ]
 
     def text(self, ids: Sequence[int]) -> str:
-        """What these ids read as."""
+        """Decode ids into the text that the encoder reads."""
         tokens = [self._added_names.get(token) or self._tokenizer.id_to_token(token) or "" for token in ids]
         return str(self._tokenizer.decoder.decode(tokens)).replace("</w>", " ").strip()
 
@@ -74,11 +78,14 @@ class Words:
         return key in self._added_keys or (len(pieces) == 1 and len(self._tokenizer.model.tokenize(pieces[0][0])) == 1)
 
     def room(self, length: int) -> int:
-        """How many of `length` positions are left beside the start and end tokens."""
+        """Return how many of `length` positions are left beside the start and end tokens."""
         return length - len(self.start) - 1
 
     def framed(self, rows: Sequence[Sequence[int]], length: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """`[B, length]` ids: the start token, as much of each row as fits, the end token and padding. Also a mask."""
+        """Return `[B, length]` ids and their attention mask.
+
+        Each row has the start token, as many of its ids as fit, the end token and padding.
+        """
         ids, mask = np.full((len(rows), length), self.pad, np.int64), np.zeros((len(rows), length), np.int64)
         for number, row in enumerate(rows):
             tokens = [*self.start, *row[: self.room(length)], self.end]
@@ -86,10 +93,11 @@ class Words:
         return ids, mask
 
 
-class _Spelling:
-    """A tokenizer with the backend's vocabulary and these added tokens, which gives the backend's ids for those.
+class _TokenizerCopy:
+    """A separate tokenizer with the backend's vocabulary and only the given added tokens.
 
-    Added tokens may get other ids here. Diffusers spells the later vectors of one as `token_1`, `token_2` and so on.
+    The copy may number its added tokens differently, so `ids` translates them back to the backend's ids. It also
+    follows a token with `token_1`, `token_2` and so on, which is how diffusers names an embedding's later vectors.
     """
 
     def __init__(self, backend: Tokenizer, added: Mapping[int, AddedToken]) -> None:

@@ -1,6 +1,6 @@
-"""Where everything is kept. A namespace is the same tree again, under `namespaces/NAMESPACE`.
+"""Says under which keys a registry keeps its objects. A namespace is the same tree under `namespaces/NAMESPACE`.
 
-registry.json                  The format.
+registry.json                  The version of the format. The code calls this object the mark.
 names/NAME.json                A name's record.
 deleted/NAME.json              A marker on a name that may be hidden, so that a listing need not read each record.
 blobs/NAME.d/PURGES-DIGEST     A version's safetensors file. PURGES is how often the name had been purged before.
@@ -25,6 +25,7 @@ class Address(NamedTuple):
 
 
 def store_of(root: Store, namespace: str | None) -> Store:
+    """Return the store of a namespace, or the root's for None."""
     return root if namespace is None else root.child(f"{NAMESPACES}/{quote(namespace)}")
 
 
@@ -37,7 +38,7 @@ def marker_key(name: str) -> str:
 
 
 def listed(store: Store, folder: str) -> dict[str, str]:
-    """The names that have a record or a marker, each with the store's tag for it."""
+    """Map each name in the folder of records or of markers to its tag, which changes whenever its object does."""
     tags = store.tags(folder)
     return {unquote(file.removesuffix(".json")): tag for file, tag in tags.items() if file.endswith(".json")}
 
@@ -47,15 +48,17 @@ def blob_folder(name: str) -> str:
 
 
 def blob_key(name: str, digest: str, purges: int | None) -> str:
+    """Return the key of a version's file. `purges` is None for a version that was published in format 1."""
     return f"{BLOBS}sha256/{digest}" if purges is None else f"{blob_folder(name)}{purges}-{digest}"
 
 
 def name_of_blob(key: str) -> str | None:
+    """Return the name that a file's key belongs to, or None if the key is in no name's folder."""
     folder = key.split("/")[1]
     return unquote(folder.removesuffix(".d")) if folder.endswith(".d") else None
 
 
 def purges_of_blob(key: str) -> int | None:
-    """None for a key that is not one of ours."""
+    """Return the count of purges in a file's key, or None if the key does not have the form `PURGES-DIGEST`."""
     purges, _, digest = key.rpartition("/")[2].partition("-")
     return int(purges) if purges.isdecimal() and len(digest) == 64 else None

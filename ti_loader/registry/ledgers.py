@@ -1,7 +1,8 @@
-"""What a mirror's folder says of the files that were synced into it. Each root and namespace has a ledger there.
+"""Reads and writes ledgers. A ledger is a JSON file in a mirror that records which files a sync has put there.
 
-A ledger has the digest of each file that a sync wrote or was about to write. A file with another digest is the user's.
-It also has each record's tag, so a name whose tag is unchanged costs no request.
+Each root and each namespace that is synced into the folder has its own ledger. It holds the digest of each file that a
+sync wrote or was about to write, so a file with any other digest is the user's. It also holds the store's tag for each
+record, so a name whose tag is unchanged costs no request.
 """
 
 import hashlib
@@ -19,12 +20,13 @@ FORMAT = 1
 
 
 @dataclass
-class Entry:
-    """What the ledger has for one name.
+class MirroredName:
+    """What a ledger records about one name.
 
     Attributes:
-        files: For each file that may be ours, the digests that it may have.
-        done: Once the name is mirrored: the selector, the record's tag, and the size and time of each file.
+        files: For each file that a sync may have written, the digests that it may have.
+        done: The state in which the last sync left the name: the selector, the record's tag, and the size and
+            modification time of each file. It is empty until the name has been mirrored completely.
     """
 
     files: dict[str, list[str]] = field(default_factory=dict)
@@ -36,22 +38,23 @@ def _hashed(text: str) -> str:
 
 
 def stem_of(root: Store, namespace: str | None) -> str:
-    """The name of a ledger's file. A namespace's begins with its root's."""
+    """Return the name of a ledger's file, without `.json`. A namespace's begins with that of its root."""
     own = _hashed(root.identity or os.path.realpath(root.location))
     return own if namespace is None else f"{own}-{_hashed(namespace)}"
 
 
-def to_bytes(entries: Mapping[str, Entry]) -> bytes:
+def to_bytes(entries: Mapping[str, MirroredName]) -> bytes:
     return json.dumps({"format": FORMAT, "names": {name: vars(entry) for name, entry in entries.items()}}).encode()
 
 
-def read(path: Path) -> dict[str, Entry]:
+def read(path: Path) -> dict[str, MirroredName]:
+    """Read a ledger, and refuse one that is damaged or names a file outside its folder."""
     with refusals("read", path):
         data = path.read_bytes()
     try:
         fields = json.loads(data)
         check_format(str(path), fields["format"], FORMAT)
-        entries = {name: Entry(own["files"], own["done"]) for name, own in fields["names"].items()}
+        entries = {name: MirroredName(own["files"], own["done"]) for name, own in fields["names"].items()}
         if any(os.path.basename(file) != file for entry in entries.values() for file in entry.files):
             raise ValueError("it names a file in another folder")
     except (ValueError, LookupError, TypeError, AttributeError) as error:

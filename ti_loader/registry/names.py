@@ -1,4 +1,4 @@
-"""Names, aliases and the references that are made of them."""
+"""Checks and parses names, namespaces and aliases, and references such as `name@3` that are made of them."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,9 @@ _NAME = regex.compile(r"(?!.*\.\.)[\p{L}\p{N}_][\p{L}\p{M}\p{N}_.+-]*")
 _BRACKETED = re.compile(r"<([^<>\s]{1,420})>")
 
 
-class Reference(NamedTuple):
+class ParsedReference(NamedTuple):
+    """A reference split at its `@`. The selector is a version number, an alias or `latest`."""
+
     name: str
     selector: int | str
 
@@ -32,7 +34,7 @@ def _bare(text: str) -> str:
 
 
 def checked_name(text: object) -> str:
-    """The name in lower case, without outer angle brackets."""
+    """Return a name in lower case and without outer angle brackets, or refuse one that is not valid."""
     if not isinstance(text, str) or not _NAME.fullmatch(name := _bare(text)):
         raise BadValueError(
             f"{text!r:.260} is not a valid name. Use letters, digits, '_', '-', '+' and single dots, and begin with "
@@ -47,7 +49,7 @@ def checked_name(text: object) -> str:
 
 
 def checked_namespace(text: object) -> str:
-    """A namespace is taken exactly as it is written, because two customers must never be folded into one."""
+    """Return a valid namespace unchanged. Capitals are refused, since lowering them could merge two customers."""
     if not isinstance(text, str) or not _is_name(text) or text != key_of(text) or text.endswith("."):
         raise BadValueError(
             f"{text!r:.260} is not a valid namespace. Use lower-case letters, digits, '_', '-', '+' and single inner "
@@ -57,7 +59,7 @@ def checked_namespace(text: object) -> str:
 
 
 def spelling_of(name: str, texts: Iterable[str]) -> str | None:
-    """The first of the texts that is the name with other capitals, without its brackets."""
+    """Return the first of the texts that is `name` with other capitals, without its angle brackets, or None."""
     spellings = (text.strip().removeprefix("<").removesuffix(">") for text in texts)
     return next((text for text in spellings if text != name and key_of(text) == name and _is_name(text)), None)
 
@@ -68,6 +70,7 @@ def trigger_for(name: object) -> str:
 
 
 def name_for(trigger: str) -> str:
+    """Return the default name for an embedding with this trigger. Spaces become hyphens."""
     return checked_name(key_of(trigger).replace(" ", "-"))
 
 
@@ -79,21 +82,25 @@ def checked_alias(text: object) -> str:
 
 
 @lru_cache(maxsize=16384)
-def _parsed(text: str) -> Reference | None:
+def _parsed(text: str) -> ParsedReference | None:
     name, at, selector = _bare(text).partition("@")
     if not _is_name(name) or (at and not _is_name(selector)):
         return None
-    return Reference(name, int(selector) if selector.isdecimal() else selector or LATEST)
+    return ParsedReference(name, int(selector) if selector.isdecimal() else selector or LATEST)
 
 
-def parse(text: object) -> Reference:
+def parse(text: object) -> ParsedReference:
+    """Split a reference into its name and selector, or refuse one that is not valid."""
     if isinstance(text, str) and len(text) < 1000 and (reference := _parsed(text)):
         return reference
     raise BadValueError(f"{text!r:.260} is not a valid reference. Write name, name@3 or name@alias.")
 
 
 def purge_target(text: str) -> tuple[str, int | None]:
-    """The name and the version to purge, which is None for all. An alias could move before the purge is repeated."""
+    """Return the name and the version number to purge, where None means all versions.
+
+    An alias is refused, because it could point at another version by the time a failed purge is run again.
+    """
     name, selector = parse(text)
     if isinstance(selector, int):
         return name, selector

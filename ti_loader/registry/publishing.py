@@ -1,12 +1,11 @@
-"""From sources to new versions. This is the part of the registry that imports torch."""
+"""Reads embeddings from sources, and publishes each as a new version of its name."""
 
 import hashlib
 import os
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ti_loader import formats
 from ti_loader.embedding import Embedding
@@ -14,11 +13,11 @@ from ti_loader.errors import BadValueError, NotFoundError, TILoaderError
 from ti_loader.formats.limits import MAX_FILE
 from ti_loader.prompts.triggers import key_of
 from ti_loader.registry import layout, names, purging
-from ti_loader.registry.files import embedding_of
+from ti_loader.registry.decoding import embedding_of
 from ti_loader.registry.reader import CorruptedError, stored_blob
-from ti_loader.registry.record import Record, Stamp, checked_note
+from ti_loader.registry.record import ChangeStamp, Record, VersionFacts, checked_note
 from ti_loader.registry.values import PublishReport, Version
-from ti_loader.registry.writer import Writer, put
+from ti_loader.registry.writer import RecordWriter, put
 from ti_loader.sources import Reading, Sources, read_sources, warn_of_skipped
 from ti_loader.storage.base import Store
 from ti_loader.storage.memory import DataBlob, is_data
@@ -29,23 +28,23 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Draft:
-    """A version before it has a number: its file, and what its record says of it."""
+class PendingVersion:
+    """A version that has no number yet: its file, and the facts that the record will hold about it."""
 
     name: str
     data: bytes
-    facts: Mapping[str, Any]
+    facts: VersionFacts
 
 
 def read(source: Sources, name: str | None, session: "Session | None") -> Reading:
-    """What a source holds. If the caller names it, it is one embedding."""
+    """Read what a source holds. If the caller gives a name, the source must be one embedding."""
     if name is None:
         return read_sources(source, boto3_session=session)
     trigger = names.trigger_for(name)
     if is_data(source):
         source = DataBlob(source, MAX_FILE).as_file()
     if is_data(source) or isinstance(source, str | os.PathLike | Embedding):
-        with suppress(BadValueError):  # Read under the name, it would lose its own triggers.
+        with suppress(BadValueError):  # Try without the name first, since a given name replaces the source's triggers.
             reading = read_sources(source, boto3_session=session)
             if [(item.named, len(item.embeddings)) for item in reading.items] == [(True, 1)]:
                 return reading
@@ -53,17 +52,22 @@ def read(source: Sources, name: str | None, session: "Session | None") -> Readin
 
 
 def publish(
-    writer: Writer, namespace: str | None, reading: Reading, name: str | None, description: str | None, note: str | None
+    writer: RecordWriter,
+    namespace: str | None,
+    reading: Reading,
+    name: str | None,
+    description: str | None,
+    note: str | None,
 ) -> PublishReport:
-    """Publish all that was read. A file of a folder that cannot be published is skipped."""
+    """Publish every embedding that was read. A bad one is skipped if it came from a folder, and else is an error."""
     description, note = checked_note(description, "description"), checked_note(note)
     embeddings, skipped = reading.select(_check_texts, key=lambda trigger: names.name_for(name or trigger))
     optional = {item.source for item in reading.items if not item.named}
 
     def add(embedding: Embedding) -> dict[str, int]:
-        draft = _draft(embedding, name, description)
+        pending = _pending_version(embedding, name, description)
         try:
-            return {draft.name: _Publication(writer, namespace, draft, Stamp.new(note)).run()}
+            return {pending.name: _Publication(writer, namespace, pending, ChangeStamp.new(note)).run()}
         except BadValueError as error:
             if embedding.source is None or embedding.source not in optional:
                 raise
@@ -77,7 +81,7 @@ def publish(
 
 
 def _check_texts(embedding: Embedding, _is_named: bool) -> None:
-    """A file holds its texts as UTF-8, which has no form for half a character."""
+    """Refuse triggers or metadata with a lone surrogate, which a file cannot hold because UTF-8 has no form for it."""
     for text in map(str, (*embedding.aliases, *embedding.row_triggers, *chain(*embedding.metadata.items()))):
         if text.encode(errors="replace").decode() != text:
             raise BadValueError(
@@ -86,14 +90,15 @@ def _check_texts(embedding: Embedding, _is_named: bool) -> None:
             )
 
 
-def _draft(embedding: Embedding, given: str | None, description: str | None) -> Draft:
+def _pending_version(embedding: Embedding, given: str | None, description: str | None) -> PendingVersion:
+    """Make the file to publish. Its trigger is `<name>`, and the embedding's own triggers become further ones."""
     name = names.name_for(given or embedding.trigger)
     trigger, own = names.trigger_for(name), (embedding.trigger, *embedding.aliases)
     aliases = list({key_of(text): text for text in own if key_of(text) != trigger}.values())
     metadata = {str(key): str(value) for key, value in embedding.metadata.items()}
     stored = replace(embedding, trigger=trigger, alias=None, more_aliases=tuple(aliases), metadata=metadata)
     data = formats.write(stored)
-    facts = {
+    facts: VersionFacts = {
         "digest": hashlib.sha256(data).hexdigest(),
         "vectors_digest": embedding.digest,
         "size": len(data),
@@ -104,23 +109,27 @@ def _draft(embedding: Embedding, given: str | None, description: str | None) -> 
         "metadata": metadata,
         "spelling": names.spelling_of(name, (given or "", *own)),
     }
-    return Draft(name, data, facts)
+    return PendingVersion(name, data, facts)
 
 
 class _Publication:
-    """One publish: the file is uploaded first, and then the record is made to name it.
+    """The publishing of one version: the file is uploaded first, and then the record is changed to list it.
 
-    A purge in between may remove the file. But it also changes the record, and so the key that the file must have.
+    A purge between those steps may remove the file. But that purge also changes the record, so the write of the record
+    fails, and the next attempt uploads the file again under the new count of purges.
     """
 
-    def __init__(self, writer: Writer, namespace: str | None, draft: Draft, stamp: Stamp) -> None:
-        self.writer, self.draft, self.stamp = writer, draft, stamp
-        self.address = layout.Address(namespace, draft.name)
+    def __init__(
+        self, writer: RecordWriter, namespace: str | None, pending: PendingVersion, stamp: ChangeStamp
+    ) -> None:
+        self.writer, self.pending, self.stamp = writer, pending, stamp
+        self.address = layout.Address(namespace, pending.name)
         self.store: Store = writer.records.store(namespace)
         self.number = 0
         self.uploaded: set[str] = set()
 
     def run(self) -> int:
+        """Publish, and return the version's number."""
         record = self.writer.update(self.address, self.stamp, self._change)
         if record.purges and len(self.uploaded) > record.has(self.stamp):  # An upload is left over from a lost race.
             with suppress(TILoaderError):  # A publisher need not be allowed to delete. The next purge does it then.
@@ -128,12 +137,16 @@ class _Publication:
         return self.number
 
     def _change(self, record: Record) -> Record | None:
+        """Upload the file and return the record with the new version, or return None to ask for another attempt.
+
+        If the newest version already is this embedding, the record is returned as it is, once its file is whole.
+        """
         if record.deleted:
             raise BadValueError(
                 f"{record.name!r} was deleted, and a new version would bring its old ones back. Restore it first "
                 f"(`ti-loader delete --undo {record.name}`), or purge it (`ti-loader purge {record.name}`)."
             )
-        digest = self.draft.facts["digest"]
+        digest = self.pending.facts["digest"]
         if self._repeats(record):
             stored, newest = self._newest_file(record), record.version(record.newest)
             if stored and (newest.digest == digest or self._has_encoders_of(newest, stored)):
@@ -146,27 +159,27 @@ class _Publication:
         if key not in self.uploaded and not self._upload(key):
             return None
         self.number = len(record.versions) + 1
-        return record.with_version(self.draft.facts, self.stamp)
+        return record.with_version(self.pending.facts, self.stamp)
 
     def _upload(self, key: str) -> bool:
-        if is_there := put(self.store, key, self.draft.data):
+        if is_there := put(self.store, key, self.pending.data):
             self.uploaded.add(key)
         return is_there
 
     def _repeats(self, record: Record) -> bool:
-        """Whether the newest version has these vectors. One with no triggers does not stand for a source with some."""
+        """Tell whether the newest version has these vectors, and does not lack triggers where the source has some."""
         if not record.newest:
             return False
-        newest, facts = record.version(record.newest), self.draft.facts
+        newest, facts = record.version(record.newest), self.pending.facts
         is_same = newest.vectors_digest == facts["vectors_digest"] and list(map(list, newest.shapes)) == facts["shapes"]
         return is_same and bool(newest.triggers or not facts["triggers"])
 
     def _has_encoders_of(self, version: Version, data: bytes) -> bool:
-        """Only the file tells which encoders a version's vectors are for."""
-        return embedding_of(version, data).encoders == embedding_of(version, self.draft.data).encoders
+        """Tell whether a version is for the same encoders as the new one. Only its file says so, not the record."""
+        return embedding_of(version, data).encoders == embedding_of(version, self.pending.data).encoders
 
     def _newest_file(self, record: Record) -> bytes | None:
-        """None if it is missing or corrupted."""
+        """Return the newest version's file, or None if it is missing or corrupted."""
         with suppress(NotFoundError, CorruptedError):
             return stored_blob(self.store, record, record.newest)
         return None

@@ -1,8 +1,10 @@
-"""Erasure, in two steps that can each be repeated.
+"""Erases versions for good, in two steps that are each safe to repeat.
 
-First the record is swapped for one without the purged versions, and with a higher count of purges. From then on nothing
-serves them, and no publisher can add a file under an earlier count. So second, every file of an earlier count that the
-record does not name is removed, and so is every earlier state of the record.
+A record counts how often its name was purged, and a file's key holds the count at the time of its upload.
+
+1. The record is replaced by one without the purged versions and with a higher count. From then on nothing serves
+   those versions, and no publisher can add a file under an earlier count.
+2. Every file of an earlier count that the record does not list is removed, and so is every earlier copy of the record.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,45 +12,46 @@ from contextlib import suppress
 
 from ti_loader.errors import AccessError, NotFoundError, TILoaderError, UnavailableError
 from ti_loader.registry import layout
-from ti_loader.registry.record import Record, Stamp
-from ti_loader.registry.records import Records
-from ti_loader.registry.writer import Writer
-from ti_loader.storage.base import Copy, Store
+from ti_loader.registry.record import ChangeStamp, Record
+from ti_loader.registry.record_cache import RecordCache
+from ti_loader.registry.writer import RecordWriter
+from ti_loader.storage.base import Store, StoredCopy
 from ti_loader.threads.parallel import each
 
 MAX_SHOWN = 10
-Remains = dict[str, TILoaderError]  # For each thing that is still stored, why.
+Leftovers = dict[str, TILoaderError]  # For each thing that could not be erased, the error that prevented it.
 
 
-def has_files(records: Records, address: layout.Address) -> bool:
-    """A first publish that was killed leaves a file, or a part of one, and no record."""
+def has_files(records: RecordCache, address: layout.Address) -> bool:
+    """Tell whether a name has any stored file. A first publish that was killed leaves one without a record."""
     (store := records.store(address.namespace)).tidy()
     return bool(store.copies(layout.blob_folder(address.name)))
 
 
 def every_name(store: Store) -> list[str]:
+    """List the names that have a record or a stored file."""
     with_files = (layout.name_of_blob(copy.key) for copy in store.copies(layout.BLOBS))
     return sorted({*layout.listed(store, layout.RECORDS), *filter(None, with_files)})
 
 
 def purge(
-    writer: Writer, namespace: str | None, names: Sequence[str], number: int | None, note: str | None
+    writer: RecordWriter, namespace: str | None, names: Sequence[str], number: int | None, note: str | None
 ) -> dict[str, list[int]]:
-    """Purge one version of each name, or with None all of them. Returns the versions that were there."""
+    """Purge version `number` of each name, or all versions for None, and return the numbers that were erased."""
     store, purged = writer.records.store(namespace), {name: list[int]() for name in names}
 
-    def purge_one(name: str) -> Remains:
+    def purge_one(name: str) -> Leftovers:
         def change(record: Record) -> Record:
             purged[name] = [own for own in record.numbers() if number in (None, own)]
             return record.without(number, stamp, stored_purges)
 
-        stamp = Stamp.new(note)
+        stamp = ChangeStamp.new(note)
         try:
             stored_purges = _highest_count(store, name)
             record = writer.update(layout.Address(namespace, name), stamp, change)
         except (NotFoundError, UnavailableError):
             raise
-        except TILoaderError as error:  # One damaged or protected name must not shield the others.
+        except TILoaderError as error:  # One damaged or protected name must not stop the purge of the others.
             return {f"all of {name!r}, which is still served": error}
         return erase_files(store, record) | _erase(store, layout.record_key(name), lambda copy: not copy.is_current)
 
@@ -65,18 +68,21 @@ def purge(
 
 
 def _highest_count(store: Store, name: str) -> int:
-    """A record that was restored from a backup, or removed by hand, has a lower count than its name's later files."""
+    """Return the highest count of purges in the keys of a name's files.
+
+    It is higher than the record's own count if the record was restored from a backup or removed by hand.
+    """
     with suppress(AccessError):  # The versions must still stop being served. `erase_files` reports the refusal.
         counts = [layout.purges_of_blob(copy.key) for copy in store.copies(layout.blob_folder(name))]
         return max(filter(None, counts), default=0)
     return 0
 
 
-def erase_files(store: Store, record: Record) -> Remains:
-    """Remove the files that the record does not name, and that no later record can."""
-    named, remains = set(map(record.blob_key, record.numbers())), Remains()
+def erase_files(store: Store, record: Record) -> Leftovers:
+    """Remove the files that the record does not list and that no later record can. Return what could not be removed."""
+    named, remains = set(map(record.blob_key, record.numbers())), Leftovers()
 
-    def goes(copy: Copy) -> bool:
+    def goes(copy: StoredCopy) -> bool:
         purges = layout.purges_of_blob(copy.key)
         return purges is not None and purges < record.purges and copy.key not in named
 
@@ -85,10 +91,13 @@ def erase_files(store: Store, record: Record) -> Remains:
     return remains | _erase(store, layout.blob_folder(record.name), goes)
 
 
-def _erase(store: Store, key: str, goes: Callable[[Copy], bool]) -> Remains:
-    """An outage is raised, since the rest would only wait for it too."""
+def _erase(store: Store, key: str, goes: Callable[[StoredCopy], bool]) -> Leftovers:
+    """Erase the copies under a key that `goes` selects, and return those that the store refused to erase.
 
-    def erase(copy: Copy) -> Remains:
+    An outage is raised at once, since every further request would only wait for it too.
+    """
+
+    def erase(copy: StoredCopy) -> Leftovers:
         try:
             store.erase(copy)
         except UnavailableError:
@@ -106,7 +115,7 @@ def _erase(store: Store, key: str, goes: Callable[[Copy], bool]) -> Remains:
     return {what: why for result in each(erase, copies) for what, why in result.items()}
 
 
-def _unfinished(remains: Remains) -> TILoaderError:
+def _unfinished(remains: Leftovers) -> TILoaderError:
     lines = [*remains][:MAX_SHOWN] + [f"and {len(remains) - MAX_SHOWN:,} more"] * (len(remains) > MAX_SHOWN)
     cause = next(iter(remains.values()))
     kind = AccessError if isinstance(cause, AccessError) else TILoaderError

@@ -1,4 +1,4 @@
-"""Registry references in prompts: `<name>`, `<name@3>` and `<name@prod>`."""
+"""Finds registry references in prompts, such as `<name>`, `<name@3>` and `<name@prod>`, and loads their vectors."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,8 +10,9 @@ from ti_loader.prompts.entries import entries_for
 from ti_loader.prompts.lexicon import Entry, Use
 from ti_loader.prompts.recipes import Socket
 from ti_loader.prompts.words import Words
-from ti_loader.registry import Registry, Version, memory
-from ti_loader.registry.files import embedding_of
+from ti_loader.registry import Registry, Version
+from ti_loader.registry.decoding import embedding_of
+from ti_loader.registry.memory_caches import version_key
 from ti_loader.registry.names import find_references, parse, trigger_for
 from ti_loader.registry.reader import with_version
 from ti_loader.registry.registry import reader_of
@@ -19,12 +20,12 @@ from ti_loader.threads.parallel import each
 from ti_loader.threads.recent import Recent
 
 MAX_LOADED = 256
-Loaded = tuple[Version, list[Entry]]  # With an entry for each encoder.
+Loaded = tuple[Version, list[Entry]]  # A version, with an entry for each encoder.
 Place = tuple[int, int, str]  # Where a reference starts and ends in a text, and what is inside its brackets.
 
 
 def unclaimed(text: str, uses: Sequence[Use], words: Words) -> Iterator[Place]:
-    """The references in a text, but for those that a loaded trigger covers or that the tokenizer has as a token."""
+    """Yield the references in a text, except those that a loaded trigger covers or the tokenizer has as a token."""
     if "<" not in text:
         return
     covered = bytearray(len(text))
@@ -36,13 +37,13 @@ def unclaimed(text: str, uses: Sequence[Use], words: Words) -> Iterator[Place]:
 
 
 def with_references(text: str, uses: list[Use], places: Sequence[Place], entries: Mapping[str, Entry]) -> list[Use]:
-    """The uses of loaded triggers in a text, together with those of the references at these places."""
+    """Merge the references at these places into a text's uses of loaded triggers. In an overlap, the longer wins."""
     found = [Use(start, end, text[start:end], entries[name], entries[name].rows) for start, end, name in places]
     return triggers.longest(uses + found, len(text)) if uses else found
 
 
 def tensor_entries(sockets: Sequence[Socket], version: Version, data: bytes) -> list[Entry]:
-    """A version's file as entries for a pipeline's encoders."""
+    """Decode a version's file into an entry for each of a pipeline's encoders."""
     embedding = replace(embedding_of(version, data), trigger=f"<{version.reference}>", alias=None, more_aliases=())
     entries = entries_for(embedding, sockets)
     for entry in entries:
@@ -51,13 +52,14 @@ def tensor_entries(sockets: Sequence[Socket], version: Version, data: bytes) -> 
 
 
 class References:
-    """Turns references into entries, and keeps the most recently used in memory.
+    """Loads the versions that references stand for, and keeps the most recently used in memory as entries.
 
-    The entries go into no token table, and a copy or a pickle of this object holds none of them. A purge
-    takes them out.
+    The entries go into no token table, and a copy or a pickle of this object holds none of them. A purge removes them.
 
     Args:
+        registry: The root or namespace in which references are resolved.
         entries_of: Makes an entry for each encoder from a version and its file.
+        max_loaded: How many versions stay in memory.
     """
 
     def __init__(
@@ -71,7 +73,7 @@ class References:
         self._loaded: Recent[list[Entry]] = Recent(max_loaded)
 
     def namespace(self, name: str) -> "References":
-        """The references of one namespace. They share this object's memory."""
+        """Return the same kind of object for one namespace. It shares this one's loaded versions and their limit."""
         own = copy.copy(self)
         own.registry = self.registry.namespace(name)
         return own
@@ -79,10 +81,10 @@ class References:
     def added_to(
         self, text: str, uses: list[Use], words: Words, socket: int, versions: dict[str, Version]
     ) -> list[Use]:
-        """The uses of loaded triggers in `text`, and those of its references, for the encoder of one socket.
+        """Return `uses` together with the uses of the references in `text`, for the encoder at index `socket`.
 
-        `versions` notes what each reference stood for. Texts and encoders that share it get the same versions.
-        What is not in memory is fetched at the same time, under one deadline.
+        `versions` records what each reference stood for, so that all texts and encoders that share this dict get the
+        same versions. Those that are not in memory are fetched at the same time, under one deadline.
         """
         if not (places := list(unclaimed(text, uses, words))):
             return uses
@@ -95,21 +97,21 @@ class References:
         return with_references(text, uses, places, {name: entries[socket] for name, (_, entries) in loaded.items()})
 
     def deadline(self) -> float:
-        """When reads that begin now must end, as a time of `time.monotonic`."""
+        """Return the time of `time.monotonic` at which reads that begin now must end."""
         return reader_of(self.registry)[0].records.deadline()
 
     def at_hand(self, reference: str, version: Version | None = None, *, any_age: bool = False) -> Loaded | None:
-        """What `load` would give, if it needs no request and no disk for that.
+        """Return what `load` would, or None if that needs a request or the disk.
 
-        With `any_age`, an old answer counts too: the one with which `load` would ride out an outage.
+        With `any_age`, an old record counts too. It is the one that `load` would use during an outage.
         """
         reader, namespace = reader_of(self.registry)
         version = version or reader.at_hand(namespace, parse(reference), any_age=any_age)
-        entries = version and self._loaded.get(memory.key_of(version))
+        entries = version and self._loaded.get(version_key(version))
         return (version, entries) if version and entries else None
 
     def load(self, reference: str, until: float, version: Version | None = None, *, suggest: bool = True) -> Loaded:
-        """The version that a reference stands for, unless that is given, and its entries."""
+        """Resolve a reference, unless `version` is given, and return the version with its entries."""
         if version:
             return version, self._entries(version, until)
         reader, namespace = reader_of(self.registry)
@@ -119,7 +121,7 @@ class References:
         )
 
     def _entries(self, version: Version, until: float) -> list[Entry]:
-        key, (reader, _) = memory.key_of(version), reader_of(self.registry)
+        key, (reader, _) = version_key(version), reader_of(self.registry)
         if loaded := self._loaded.get(key):
             return loaded
         # No lock is held here: the registry shares one download, and its failure, between concurrent callers.

@@ -1,4 +1,4 @@
-"""The registry's public methods."""
+"""Defines `Registry`, whose methods check their arguments and leave the work to the other modules of this package."""
 
 import copy
 import os
@@ -9,14 +9,14 @@ import platformdirs
 
 from ti_loader.errors import BadValueError, NotFoundError
 from ti_loader.registry import names, purging, surveys, syncing
-from ti_loader.registry.cache import DiskCache
-from ti_loader.registry.files import embedding_of
+from ti_loader.registry.decoding import embedding_of
+from ti_loader.registry.disk_cache import DiskCache
 from ti_loader.registry.layout import Address
-from ti_loader.registry.reader import Reader, with_version
-from ti_loader.registry.record import Record, Stamp, checked_note
-from ti_loader.registry.records import Records
+from ti_loader.registry.reader import VersionReader, with_version
+from ti_loader.registry.record import ChangeStamp, Record, checked_note
+from ti_loader.registry.record_cache import RecordCache
 from ti_loader.registry.values import Event, PublishReport, SyncReport, Version
-from ti_loader.registry.writer import Writer
+from ti_loader.registry.writer import RecordWriter
 from ti_loader.storage import open_store
 from ti_loader.storage.folder import local_path
 
@@ -28,19 +28,29 @@ if TYPE_CHECKING:
 
 
 class Registry:
-    """Embeddings by name and version, shared through S3 or a folder. Threads can share one.
+    """A store of embeddings by name and version, which processes share through S3 or a folder.
+
+    Opening one creates nothing: the first publish does. Threads can share one object.
 
     Args:
-        location: `s3://bucket/prefix` or a folder. By default `TI_LOADER_REGISTRY`, or else a folder in the
-            user's data directory.
+        location: `s3://bucket/prefix` or a folder. By default `TI_LOADER_REGISTRY`, or else a folder in the user's data
+            directory.
         boto3_session: The session for S3. By default, boto3's usual settings apply.
-        refresh_seconds: How long a name's record, or its absence, is used before the store is asked again. A new
-            version, a moved alias, a deletion or a purge is seen within this time.
+        refresh_seconds: How long a name's cached record, or the fact that it has none, is used before the store is
+            asked again. A new version, a moved alias, a deletion or a purge is seen within this time.
         timeout_seconds: How long a read, or one request of a change, may take before it raises `UnavailableError`.
-        patience_seconds: How much of that time a caller who has a cached answer waits for a newer one. A program that
-            reads once and ends should pass `math.inf`, as the commands do.
-        cache_dir: Where what comes from S3 is kept. By default, in the user's cache directory.
-        cache_bytes: The most that folder holds.
+        patience_seconds: How long a caller waits for the store when an older answer is cached. After that it gets the
+            cached answer, with a warning. A program that reads once and ends should pass `math.inf`, as the commands
+            do, and so wait for all of `timeout_seconds`.
+        cache_dir: The folder in which records and files from S3 are cached. By default it is in the user's cache
+            directory.
+        cache_bytes: The most bytes that the cache folder may hold.
+
+    Attributes:
+        location: The registry's address, or the absolute path of its folder.
+
+    Raises:
+        BadValueError: The location is neither a usable path nor an S3 address, or a duration is out of range.
 
     Example:
         >>> registry = Registry("s3://bucket/embeddings")
@@ -50,7 +60,7 @@ class Registry:
         '<cat-toy>'
     """
 
-    _root: "Registry | None" = None  # Only a namespace has these two.
+    _root: "Registry | None" = None  # Both of these stay None in a root. `namespace` sets them on its copy.
     _namespace: str | None = None
 
     def __init__(
@@ -78,15 +88,16 @@ class Registry:
         folder = local_path(cache_dir or platformdirs.user_cache_path("ti_loader") / "registry")
         cache = DiskCache(folder, cache_bytes, store.identity, store.caller) if store.identity else None
         self.location, self._session = store.location, boto3_session
-        self._options: dict[str, Any] = {**times, "timeout_seconds": timeout_seconds}
+        self._options: dict[str, object] = {**times, "timeout_seconds": timeout_seconds}
         self._options |= {"cache_dir": cache_dir, "cache_bytes": cache_bytes}
-        self._records = Records(store, cache, refresh_seconds, timeout_seconds, patience_seconds)
-        self._reader, self._writer = Reader(self._records), Writer(self._records)
+        self._records = RecordCache(store, cache, refresh_seconds, timeout_seconds, patience_seconds)
+        self._reader, self._writer = VersionReader(self._records), RecordWriter(self._records)
 
     def namespace(self, name: str) -> "Registry":
-        """A registry under its own prefix, for one customer or team. A reference in it falls back to the root.
+        """Open a namespace, which is a registry under its own prefix for one customer or team.
 
-        It shares this registry's client and caches, and opening it costs no request.
+        A reference to a name that the namespace lacks falls back to this registry, the root. The namespace shares the
+        root's client and caches, and opening it costs no request.
 
         Args:
             name: Lower-case letters, digits, `_`, `-`, `+` and single inner dots.
@@ -112,7 +123,7 @@ class Registry:
         return f"{self._root!r}.namespace({self._namespace!r})" if self._root else f"Registry({self.location!r})"
 
     def __copy__(self) -> "Registry":
-        """It shares the session and the caches. By default a copy would be made as a pickle is."""
+        """Share the session and the caches with the copy. Without this, `copy.copy` would go through pickling."""
         own = object.__new__(type(self))
         vars(own).update(vars(self))
         return own
@@ -121,11 +132,11 @@ class Registry:
         """A registry is a handle on a store, so a copy of a pipeline shares it."""
         return self
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A pickle says where the registry is. It holds no vectors and no credentials."""
+    def __getstate__(self) -> dict[str, object]:
+        """Pickle only the location and the options, and no vectors or credentials."""
         if self._root:
             return {"root": self._root, "namespace": self._namespace}
-        state: dict[str, Any] = {"location": self.location, **self._options}
+        state: dict[str, object] = {"location": self.location, **self._options}
         if self._session is not None:
             from ti_loader.storage.s3_clients import settings_of
 
@@ -148,16 +159,21 @@ class Registry:
         """Check an embedding and make it the newest version of a name. If it is that already, nothing changes.
 
         Args:
-            source: Anything that a pipeline can load. Its own triggers and metadata are kept.
-            name: By default the trigger, without its angle brackets and with hyphens for spaces.
+            source: Anything that a pipeline can load, such as a path, an address, a file's bytes or an `Embedding`. Its
+                own triggers and metadata are kept.
+            name: The name to publish under. By default it is the trigger, without its angle brackets and with hyphens
+                for spaces.
             description: Text that is kept with the version.
             note: Text for the log. By default, the log shows the description.
 
         Returns:
-            The version, from 1. For a folder, a prefix or several embeddings, the report of `publish_all`.
+            The version's number, counted from 1. For a folder, a prefix or several embeddings, a `PublishReport`, as
+                from `publish_all`.
 
         Raises:
-            BadValueError: The source is no embedding, or the name is deleted.
+            BadValueError: The source is not an embedding, or the name is not valid or is deleted.
+            NotFoundError: The source does not exist.
+            UnavailableError: The store cannot be reached. The version may have been published even so: see `log`.
 
         Example:
             >>> registry.publish("EasyNegative.safetensors", description="For negative prompts")
@@ -181,7 +197,9 @@ class Registry:
             The version of each name, and the files of folders that were skipped, with the reasons.
 
         Raises:
-            BadValueError: A named source is no embedding, or its name is deleted.
+            BadValueError: A source that was named directly is not an embedding, or its name is deleted.
+            NotFoundError: A source does not exist.
+            UnavailableError: The store cannot be reached. Some versions may have been published even so.
 
         Example:
             >>> registry.publish_all("downloads").published
@@ -197,7 +215,7 @@ class Registry:
         reading = publishing.read(source, name, self._session)
         report = publishing.publish(self._writer, self._namespace, reading, name, description, note)
         for published in report.published:
-            self._reader.hints.add(self._namespace, published)
+            self._reader.suggestions.add(self._namespace, published)
         return reading, report
 
     def resolve(self, reference: str) -> Version:
@@ -210,7 +228,8 @@ class Registry:
             What the registry knows of that version. Its vectors are not fetched.
 
         Raises:
-            NotFoundError: There is no such name, version or alias.
+            BadValueError: The reference is not valid.
+            NotFoundError: There is no such name, version or alias, or the name is deleted.
             UnavailableError: The store cannot be reached, and no answer is cached.
 
         Example:
@@ -223,7 +242,7 @@ class Registry:
         """Fetch a version's file.
 
         Args:
-            version: What `resolve` or `history` gave.
+            version: A version from `resolve` or `history`.
 
         Returns:
             The bytes of a safetensors file, checked against the version's digest.
@@ -243,13 +262,14 @@ class Registry:
         """Fetch a version's embedding.
 
         Args:
-            version: What `resolve` or `history` gave.
+            version: A version from `resolve` or `history`.
 
         Returns:
             The embedding. Its trigger is `<name>`, and its source's own triggers fire beside that.
 
         Raises:
-            TILoaderError: As in `download`.
+            NotFoundError: The version has been purged, or belongs to another namespace.
+            TILoaderError: The stored file is corrupted, or cannot be reached.
 
         Example:
             >>> [registry.fetch(version).shapes[0][0] for version in registry.history("cat-toy")]
@@ -264,10 +284,11 @@ class Registry:
             reference: `name` for the newest version, `name@3` or `name@prod`.
 
         Returns:
-            The embedding, as `fetch` gives it.
+            The embedding. Its trigger is `<name>`, and its source's own triggers fire beside that.
 
         Raises:
-            NotFoundError: There is no such name, version or alias.
+            BadValueError: The reference is not valid.
+            NotFoundError: There is no such name, version or alias, or the name is deleted.
             UnavailableError: The store cannot be reached, and the embedding is not cached.
 
         Example:
@@ -315,26 +336,27 @@ class Registry:
             NotFoundError: There is no such name.
 
         Example:
-            >>> [e.version for e in registry.log("cat-toy") if e.alias == "prod" and (e.time or "") < "2099-03-04"][-1]
-            2
+            >>> [event.action for event in registry.log("cat-toy")]
+            ['publish', 'publish', 'alias']
         """
         return self._record(name).events()
 
-    def _change(self, name: str, note: str | None, change: Callable[[Record, Stamp], Record]) -> None:
-        stamp = Stamp.new(note)
+    def _change(self, name: str, note: str | None, change: Callable[[Record, ChangeStamp], Record]) -> None:
+        stamp = ChangeStamp.new(note)
         self._writer.update(self._record(name).address, stamp, lambda record: change(record, stamp))
 
     def set_alias(self, name: str, alias: str, version: int, *, note: str | None = None) -> None:
-        """Point an alias at a version. Pointing it at an older one is the rollback.
+        """Point an alias at a version. To roll back, point it at an older version.
 
         Args:
             name: A name of this root or namespace.
-            alias: Such as `prod`. It cannot be a number or `latest`.
+            alias: The alias, such as `prod`. It cannot be a number or `latest`.
             version: The version's number.
             note: Text for the log.
 
         Raises:
-            NotFoundError: There is no such name or version.
+            BadValueError: The alias is not valid, or `version` is not an integer.
+            NotFoundError: There is no such name or version, or the name is deleted.
 
         Example:
             >>> registry.set_alias("cat-toy", "prod", 1, note="Version 2 draws six legs")
@@ -378,21 +400,22 @@ class Registry:
         self._change(name, note, lambda record, stamp: record.with_deleted(False, stamp))
 
     def purge(self, reference: str, *, note: str | None = None) -> list[int]:
-        """Erase a version or a name from the store and from this process's caches, for good.
+        """Erase a version or a whole name for good, from the store and from this process's caches.
 
-        Vectors, descriptions, origins, metadata, aliases and notes go. The name, its numbers and the times of its
-        changes stay. A purge that failed or was killed can be run again.
+        The vectors, descriptions, origins, metadata, aliases and notes are erased. The name, its version numbers and
+        the times of its changes are kept. A purge that failed or was killed can be run again.
 
         Args:
             reference: `name@3` for one version, or `name` for all.
-            note: Text for the log. It is kept.
+            note: Text for the log. Later purges do not erase it.
 
         Returns:
             The versions that this call erased.
 
         Raises:
+            BadValueError: The reference has an alias, which could move before the purge is repeated.
             NotFoundError: There is no such name or version.
-            TILoaderError: Object Lock or a policy keeps something. The message says what remains.
+            TILoaderError: Object Lock or a policy prevents some of the erasure. The message says what remains.
 
         Example:
             >>> registry.purge("cat-toy@1")
@@ -408,7 +431,7 @@ class Registry:
         """Purge every name of this namespace.
 
         Args:
-            note: Text for each name's log. It is kept.
+            note: Text for each name's log. Later purges do not erase it.
 
         Returns:
             The versions that this call erased, by name.
@@ -437,14 +460,16 @@ class Registry:
         Args:
             folder: Each name becomes `NAME.safetensors` in it, with the capitals that it was published with.
             alias: Mirror this alias, and leave out the names that lack it. By default, the newest versions.
-            force: Replace a file that it did not write, and take over those that were mirrored before the registry
+            force: Replace a file that no sync wrote, and take over those that were mirrored before the registry
                 moved. Otherwise such a name is skipped, with a warning.
 
         Returns:
             The names that were written, removed and left as they were, and why others were skipped.
 
         Raises:
+            BadValueError: The folder is not a usable local path, or the alias is not valid.
             NotFoundError: There is no registry at this location.
+            UnavailableError: The store cannot be reached, or another sync holds the folder.
 
         Example:
             >>> registry.sync("ComfyUI/models/embeddings", "prod").written
@@ -457,7 +482,7 @@ class Registry:
         """Read every record and file of this root or namespace from the store itself.
 
         Returns:
-            What is wrong, by name or version.
+            A description of each problem, by `name` or `name@version`. It is empty if nothing is damaged.
 
         Raises:
             NotFoundError: There is no registry at this location.
@@ -469,10 +494,10 @@ class Registry:
         return surveys.verify(self._reader, self._namespace)
 
     def names(self, *, deleted: bool = False) -> list[str]:
-        """List this root's or namespace's own names.
+        """List the names in this root or namespace. A namespace's list leaves out those of the root.
 
         Args:
-            deleted: List instead those that `restore` can bring back.
+            deleted: List the deleted names instead, which `restore` can bring back.
 
         Returns:
             The names, sorted.
@@ -484,6 +509,6 @@ class Registry:
         return surveys.names(self._reader, self._namespace, deleted=deleted)
 
 
-def reader_of(registry: Registry) -> tuple[Reader, str | None]:
-    """What a registry reads through, and its namespace."""
+def reader_of(registry: Registry) -> tuple[VersionReader, str | None]:
+    """Return a registry's reader and its namespace, for the parts of ti_loader that resolve references themselves."""
     return registry._reader, registry._namespace  # noqa: SLF001

@@ -1,34 +1,37 @@
-"""Questions about a whole registry or namespace. They go to the store itself, and never fall back to the root."""
+"""Lists and verifies a whole root or namespace.
+
+These functions ask the store itself, and never fall back from a namespace to the root.
+"""
 
 from contextlib import suppress
 
 from ti_loader.errors import AccessError, NotFoundError, TILoaderError, UnavailableError
 from ti_loader.registry import layout
-from ti_loader.registry.reader import Reader, stored_blob
-from ti_loader.registry.records import Records
+from ti_loader.registry.reader import VersionReader, stored_blob
+from ti_loader.registry.record_cache import RecordCache
 from ti_loader.threads.parallel import each
 
 
-def names(reader: Reader, namespace: str | None, *, deleted: bool) -> list[str]:
-    """Only a name with a marker can be hidden, so the others' records are not read."""
+def names(reader: VersionReader, namespace: str | None, *, deleted: bool) -> list[str]:
+    """List the names in use, or the deleted ones. Only names with a marker can be hidden, so only theirs are read."""
     store = reader.records.store(namespace)
     every = set(layout.listed(store, layout.RECORDS))
     marked = sorted(every.intersection(layout.listed(store, layout.MARKERS)))
     records = each(lambda name: reader.record(layout.Address(namespace, name)), marked, label="Reading")
     in_use = sorted(every - {record.name for record in records if record.is_hidden})
-    reader.hints.replace(namespace, in_use)
+    reader.suggestions.replace(namespace, in_use)
     return [record.name for record in records if record.deleted] if deleted else in_use
 
 
-def tags(records: Records, namespace: str | None) -> dict[str, str]:
-    """Every name's tag."""
+def tags(records: RecordCache, namespace: str | None) -> dict[str, str]:
+    """Map every name to the store's tag for its record, or raise `NotFoundError` if there is no registry here."""
     if not (found := layout.listed(records.store(namespace), layout.RECORDS)):
         require_registry(records, namespace)
     return found
 
 
-def require_registry(records: Records, namespace: str | None) -> None:
-    """A wrong path, or a disk that is not mounted, must not pass for an empty registry."""
+def require_registry(records: RecordCache, namespace: str | None) -> None:
+    """Refuse a location with no registry, so that a wrong path or an unmounted disk does not pass for an empty one."""
     store = records.store(namespace)
     for own in (store, records.root):
         with suppress(NotFoundError):
@@ -40,7 +43,8 @@ def require_registry(records: Records, namespace: str | None) -> None:
     raise NotFoundError(f"There is no registry at {store.location}. Check the location, or publish something there.")
 
 
-def verify(reader: Reader, namespace: str | None) -> dict[str, str]:
+def verify(reader: VersionReader, namespace: str | None) -> dict[str, str]:
+    """Read every record and file, and return the problems by name or by `name@version`."""
     store = reader.records.store(namespace)
 
     def check(name: str) -> dict[str, str]:

@@ -1,4 +1,7 @@
-"""Mirroring a registry into a folder, such as the `embeddings` folder of A1111 or ComfyUI."""
+"""Mirrors a registry into a folder, such as the `embeddings` folder of A1111 or ComfyUI.
+
+A sync only replaces or removes files that a sync wrote. It knows those from the ledgers that `ledgers` describes.
+"""
 
 import copy
 import hashlib
@@ -16,7 +19,7 @@ from ti_loader.registry import layout, ledgers, surveys
 from ti_loader.registry.names import LATEST
 from ti_loader.registry.reader import stored_blob
 from ti_loader.registry.record import Record
-from ti_loader.registry.records import Records
+from ti_loader.registry.record_cache import RecordCache
 from ti_loader.registry.values import SyncReport
 from ti_loader.storage.folder import locked, refusals, write_file
 from ti_loader.threads.parallel import each
@@ -26,14 +29,17 @@ SUFFIX = ".safetensors"
 
 
 @dataclass(frozen=True)
-class _Wanted:
+class _WantedFile:
+    """The version of a name that the mirror should hold, with the name and the digest of its file."""
+
     record: Record
     number: int
     file: str
     digest: str
 
 
-def sync(records: Records, namespace: str | None, folder: Path, alias: str | None, *, force: bool) -> SyncReport:
+def sync(records: RecordCache, namespace: str | None, folder: Path, alias: str | None, *, force: bool) -> SyncReport:
+    """Bring a folder up to date, under a lock that keeps other syncs out, and warn of the names that were skipped."""
     tags = surveys.tags(records, namespace)
     with locked(folder / HIDDEN / "lock", records.timeout_seconds):
         for leftover in (folder / HIDDEN).glob("*.part"):
@@ -47,7 +53,9 @@ def sync(records: Records, namespace: str | None, folder: Path, alias: str | Non
 
 
 class _Mirror:
-    def __init__(self, records: Records, namespace: str | None, folder: Path, selector: str, force: bool) -> None:
+    """One run of a sync. `entries` is its own ledger, and `others` holds the folder's other ledgers by file stem."""
+
+    def __init__(self, records: RecordCache, namespace: str | None, folder: Path, selector: str, force: bool) -> None:
         self.records, self.namespace, self.store = records, namespace, records.store(namespace)
         self.folder, self.selector, self.force = folder, selector, force
         self.stem = ledgers.stem_of(records.root, namespace)
@@ -62,6 +70,7 @@ class _Mirror:
         write_file(self.folder / HIDDEN / f"{self.stem}.json", ledgers.to_bytes(self.entries), partial=self._partial())
 
     def _state(self, tag: str, files: Iterable[str]) -> str:
+        """Describe a name's record and files as they are now, for comparison with `MirroredName.done`."""
         parts = [self.selector, tag]
         for file in files:
             with suppress(FileNotFoundError):
@@ -70,10 +79,11 @@ class _Mirror:
         return " ".join(parts)
 
     def update(self, tags: dict[str, str]) -> SyncReport:
+        """Mirror the names whose record or file has changed. `tags` has the store's tag for every name."""
         self._inherit(tags)
         changed = []
         for name in sorted(tags.keys() | self.entries.keys()):
-            entry = self.entries.setdefault(name, ledgers.Entry())
+            entry = self.entries.setdefault(name, ledgers.MirroredName())
             if name not in tags or entry.done != self._state(tags[name], entry.files):
                 changed.append(name)
                 entry.done = ""
@@ -81,7 +91,7 @@ class _Mirror:
                 self.report.unchanged.append(name)
         if changed:
             plan = dict(zip(changed, each(self._plan, changed, label="Reading"), strict=True))
-            self._write_ledger()  # It must know of a file before that is written, or a kill would disown it.
+            self._write_ledger()  # First, or after a kill a new file would pass for the user's.
             try:
                 each(lambda name: self._apply(name, plan[name], tags.get(name, "")), changed, label="Syncing")
             finally:
@@ -92,7 +102,7 @@ class _Mirror:
         return self.report
 
     def _inherit(self, tags: dict[str, str]) -> None:
-        """Take over the names that another ledger has mirrored from the very same records, at another address."""
+        """Take over the names that another ledger has mirrored from identical records, before the registry moved."""
         same = {
             name: copy.deepcopy(entry)
             for ledger in self.others.values()
@@ -103,14 +113,14 @@ class _Mirror:
             self.entries |= same
             self._write_ledger()
 
-    def _plan(self, name: str) -> _Wanted | None:
-        """Remove the files that a name must no longer have, and tell which one it needs."""
+    def _plan(self, name: str) -> _WantedFile | None:
+        """Remove the files that a name must no longer have, and return the one that it needs, if any."""
         entry, wanted = self.entries[name], None
         try:
             record = self.records.current(layout.Address(self.namespace, name)).record
             with suppress(NotFoundError):
                 if record and (version := record.select(self.selector)):
-                    wanted = _Wanted(record, version.version, record.spelling() + SUFFIX, version.digest)
+                    wanted = _WantedFile(record, version.version, record.spelling() + SUFFIX, version.digest)
             left = self._take_over(record, wanted) if record else []
             # An older version stays until the new one replaces it, unless it was purged.
             self._remove(name, wanted.file if wanted else "", wanted.record.digests() if wanted else set())
@@ -126,16 +136,17 @@ class _Mirror:
         return wanted
 
     def _written_by_others(self, name: str) -> Iterator[tuple[str, str, str]]:
-        """The ledger, the file and the digest, for each file of this name that is as another sync wrote it."""
+        """Yield `(ledger, file, digest)` for each file of this name that is still as another sync wrote it."""
         for stem, ledger in self.others.items():
             for file, digests in ledger[name].files.items() if name in ledger else ():
                 if (digest := _digest(self.folder / file)) in digests:
                     yield stem, file, digest
 
-    def _take_over(self, record: Record, wanted: _Wanted | None) -> list[str]:
-        """Deal with the files that may be from before the registry moved. Returns those that need `force`.
+    def _take_over(self, record: Record, wanted: _WantedFile | None) -> list[str]:
+        """Adopt the files that this registry may have synced before it moved, and return those that need `force`.
 
-        A purge leaves no digest, so after one any other registry's file of that name may hold the purged vectors.
+        A purge removes a version's digest from the record. So after one, any file of that name from another registry's
+        ledger may hold the purged vectors.
         """
         entry, left = self.entries[record.name], []
         for stem, file, digest in self._written_by_others(record.name):
@@ -149,6 +160,7 @@ class _Mirror:
         return left
 
     def _remove(self, name: str, kept_file: str, kept_digests: set[str]) -> None:
+        """Remove the files that a sync wrote for a name, except `kept_file` while it has one of `kept_digests`."""
         entry = self.entries[name]
         for file, digests in list(entry.files.items()):
             digest = _digest(self.folder / file)
@@ -160,7 +172,8 @@ class _Mirror:
                 self.report.removed.extend([] if kept_file else [name])
             del entry.files[file]
 
-    def _apply(self, name: str, wanted: _Wanted | None, tag: str) -> None:
+    def _apply(self, name: str, wanted: _WantedFile | None, tag: str) -> None:
+        """Write a name's file if it needs one, and record the name as done or as skipped."""
         entry = self.entries[name]
         if name in self.report.skipped:
             return
@@ -174,13 +187,13 @@ class _Mirror:
         else:
             entry.done = self._state(tag, [wanted.file] if wanted else [])
 
-    def _place(self, name: str, wanted: _Wanted) -> None:
+    def _place(self, name: str, wanted: _WantedFile) -> None:
         entry, path = self.entries[name], self.folder / wanted.file
         if _digest(path, through_links=True) == wanted.digest:
             self.report.unchanged.append(name)
         else:
             check = partial(self._refuse_unless_ours, name, wanted.file)
-            check()  # And again just before the file is replaced, since the user may save one during the download.
+            check()  # It runs again just before the rename, since the user may save one during the download.
             write_file(
                 path, stored_blob(self.store, wanted.record, wanted.number), partial=self._partial(), check=check
             )
@@ -198,7 +211,10 @@ class _Mirror:
 
 
 def _digest(path: Path, *, through_links: bool = False) -> str:
-    """Empty if nothing is there. A sync writes only plain files, so a link or a folder matches no digest."""
+    """Return a file's SHA-256, or an empty text if nothing is there.
+
+    A sync writes only plain files, so a link or a folder gets a text that matches no digest.
+    """
     if not os.path.lexists(path):
         return ""
     if not path.is_file() or (path.is_symlink() and not through_links):

@@ -1,4 +1,4 @@
-"""What a registry's methods return."""
+"""Defines the values that a registry's methods return."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,18 +6,30 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Version:
-    """One published version of a name. Only its aliases ever change.
+    """One published version of a name, as `Registry.resolve` and `Registry.history` describe it.
+
+    It holds no vectors: pass it to `Registry.fetch` for those. In the registry, only its aliases ever change.
 
     Attributes:
+        name: The name, in lower case.
+        version: Its number, counted from 1. A number is never given twice.
         digest: The SHA-256 of the stored safetensors file.
-        vectors_digest: `Embedding.digest`, which does not depend on the file.
-        shapes: `(N, D)` for each encoder.
+        vectors_digest: The embedding's `Embedding.digest`, which depends only on the vectors.
+        size: The size of the stored file, in bytes.
+        shapes: For each text encoder, the number of vectors and their width.
         time: When it was published, in UTC, as ISO 8601.
-        origin: The source that it was read from.
+        origin: The path or address that it was read from, if it has one.
+        description: The description that it was published with, if any.
+        aliases: The aliases that pointed at it when it was looked up.
         triggers: The source's own triggers. They fire beside `<name>` once the embedding is loaded.
         metadata: What the source says of its training, such as the base model and the steps.
         namespace: The namespace that holds it, or None for the root.
         location: The location of that namespace or root.
+
+    Example:
+        >>> version = registry.resolve("cat-toy@prod")
+        >>> version.name, version.version, version.aliases
+        ('cat-toy', 2, ('prod',))
     """
 
     name: str
@@ -37,19 +49,25 @@ class Version:
 
     @property
     def reference(self) -> str:
+        """The reference that selects this version by its number, such as `cat-toy@2`."""
         return f"{self.name}@{self.version}"
 
 
 @dataclass(frozen=True)
 class Event:
-    """One change of a name.
+    """One change in the log of a name, as `Registry.log` returns it.
 
     Attributes:
-        time: In UTC, as ISO 8601. None for an alias or a deletion from format 1, which kept no times for them.
+        time: When it happened, in UTC, as ISO 8601. It is None for an alias or a deletion that was made in format 1,
+            which kept no times for those.
         action: `"publish"`, `"alias"`, `"delete"`, `"restore"` or `"purge"`.
-        version: The version that was published, pointed at or purged. None if the whole name is meant.
-        alias: The alias that was moved.
+        version: The version that was published, pointed at or purged, or None if the whole name is meant.
+        alias: The alias that was set, if the action is `"alias"`.
         note: The caller's note. A publish that has none shows its description.
+
+    Example:
+        >>> [(event.action, event.version, event.alias) for event in registry.log("cat-toy")]
+        [('publish', 1, None), ('publish', 2, None), ('alias', 2, 'prod')]
     """
 
     time: str | None
@@ -61,7 +79,17 @@ class Event:
 
 @dataclass(frozen=True)
 class PublishReport:
-    """The version of each name, and for each file of a folder that was left out, the reason."""
+    """The result of publishing a folder or several embeddings.
+
+    Attributes:
+        published: For each name, the version that holds its embedding, whether that is new or was there already.
+        skipped: For each file of a folder that was left out, the reason.
+
+    Example:
+        >>> report = registry.publish_all("downloads")
+        >>> report.published, len(report.skipped)
+        ({'amber': 1, 'hoop': 1}, 0)
+    """
 
     published: dict[str, int]
     skipped: dict[str, str]
@@ -69,7 +97,20 @@ class PublishReport:
 
 @dataclass(frozen=True)
 class SyncReport:
-    """The names whose files were written, removed or left as they were, and why others were skipped."""
+    """What `Registry.sync` did to a folder. Its three lists are sorted.
+
+    Attributes:
+        written: The names whose file was added or replaced.
+        removed: The names whose file was removed, because they were deleted or purged or lack the alias.
+        unchanged: The names whose file was already right.
+        skipped: For each name that could not be mirrored, the reason.
+
+    Example:
+        >>> registry.sync("mirror")
+        SyncReport(written=['cat-toy'], removed=[], unchanged=[], skipped={})
+        >>> registry.sync("mirror").unchanged
+        ['cat-toy']
+    """
 
     written: list[str]
     removed: list[str]

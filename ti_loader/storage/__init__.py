@@ -1,10 +1,14 @@
-"""Folders, S3 and the Hugging Face Hub, as bytes. Nothing here knows a format."""
+"""Reads and writes bytes in local folders, S3 and the Hugging Face Hub. Nothing here knows a file format.
+
+A `Blob` is a file or folder that embeddings are read from. A `Store` is the place where a registry keeps its objects.
+"""
 
 from typing import TYPE_CHECKING
 
 from ti_loader.errors import BadValueError
 from ti_loader.storage.base import Blob, Store
-from ti_loader.storage.folder import FolderStore, LocalBlob, checked_path
+from ti_loader.storage.folder import LocalBlob, checked_path
+from ti_loader.storage.folder_store import FolderStore
 
 if TYPE_CHECKING:
     from boto3 import Session
@@ -18,10 +22,11 @@ def _scheme(location: str) -> str:
 
 
 def open_blob(location: str, session: "Session | None" = None) -> Blob:
-    """The file or folder at a location. Nothing is fetched yet."""
+    """Return the file or folder at a path, an `s3://` address or an `hf://` address. Nothing is fetched yet."""
     scheme = _scheme(location)
     if scheme == "s3":
-        from ti_loader.storage.s3 import Bucket, S3Blob
+        from ti_loader.storage.s3 import S3Blob
+        from ti_loader.storage.s3_bucket import Bucket
 
         return S3Blob(*Bucket.at(location, session))
     if scheme == "hf":
@@ -34,10 +39,11 @@ def open_blob(location: str, session: "Session | None" = None) -> Blob:
 
 
 def open_store(location: str, session: "Session | None", seconds: float) -> Store:
-    """The folder or S3 prefix at a location, for reading and writing. It waits `seconds` for a reply or a lock."""
+    """Return the store in a folder or under an S3 prefix. It waits at most `seconds` for a reply or a lock."""
     scheme = _scheme(location)
     if scheme == "s3":
-        from ti_loader.storage.s3 import Bucket, S3Store
+        from ti_loader.storage.s3 import S3Store
+        from ti_loader.storage.s3_bucket import Bucket
 
         return S3Store.opened(*Bucket.at(location, session, seconds))
     if scheme or not location:

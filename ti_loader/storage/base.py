@@ -1,4 +1,4 @@
-"""What every kind of storage offers."""
+"""Defines the two interfaces of storage: `Blob` for reading files, and `Store` for a registry's objects."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple, Protocol
@@ -9,7 +9,15 @@ HEAD = 4 << 20  # The first request asks for this much, which is all of any ordi
 
 
 class Blob(ABC):
-    """A file that is read in ranges, so that a large one need not be fetched whole. It may be a folder."""
+    """A file that is read in ranges, so that a large one need not be fetched whole.
+
+    Whether a location is a file or a folder is only known once it is read. For a folder, reading raises
+    `NotFoundError`, and `files` lists what is in it.
+
+    Attributes:
+        location: The path or address, as messages show it.
+        remote: Whether reading waits for the network, so that it pays to read many blobs on threads.
+    """
 
     remote = True
 
@@ -29,7 +37,7 @@ class Blob(ABC):
         return self._size or 0
 
     def read(self, start: int, end: int) -> bytes:
-        """The bytes from `start` up to `end`, or up to the end of the file."""
+        """Return the bytes from `start` up to `end`, or up to the end of the file if that comes first."""
         if self._head is None:
             self._head, self._size = self.fetch(0, HEAD)
         end = min(end, self.size)
@@ -38,40 +46,42 @@ class Blob(ABC):
         return self._head[start:] + self.fetch(max(start, len(self._head)), end)[0]
 
     def close(self) -> None:
+        """Free the bytes that are kept from the start of the file."""
         self._head = None
 
     @abstractmethod
     def fetch(self, start: int, end: int) -> tuple[bytes, int]:
-        """A range of bytes and the size of the whole. Raises `NotFoundError` for a folder."""
+        """Return a range of bytes and the size of the whole file. Raises `NotFoundError` for a folder."""
 
     @abstractmethod
     def files(self) -> list["Blob"]:
-        """Every file below this location, taken as a folder."""
+        """Treat this location as a folder, and list every file below it that is not hidden."""
 
     @abstractmethod
     def sibling(self, name: str) -> "Blob":
-        """The file of that name in the same folder."""
+        """Return the file of that name in the same folder."""
 
 
 class MissingOrForbiddenError(AccessError):
-    """S3's answer for a key that may not be read, and for a missing key if the caller may not list it."""
+    """S3 denied a read. Without the permission to list, it does that for a missing key too, so either may be true."""
 
 
 def no_answer(location: str, seconds: float) -> UnavailableError:
+    """Make the error for a request that has run past its deadline."""
     return UnavailableError(
         f"Cannot reach {location}: no whole answer came within {seconds:g} s. Check the network and the store."
     )
 
 
-class Stored(NamedTuple):
-    """An object as it was read or written. A folder compares contents, and has no ETag."""
+class StoredObject(NamedTuple):
+    """An object's contents as they were read or written. The ETag is empty in a folder, which compares contents."""
 
     data: bytes
     etag: str = ""
 
 
-class Copy(NamedTuple):
-    """Bytes that a store holds under a key. A versioned bucket also holds those that were overwritten."""
+class StoredCopy(NamedTuple):
+    """One copy of an object that a store holds. A versioned bucket also holds the copies that were overwritten."""
 
     key: str
     version_id: str | None = None
@@ -79,7 +89,13 @@ class Copy(NamedTuple):
 
 
 class Store(Protocol):
-    """Small objects under keys, with a conditional write."""
+    """A place that keeps small objects under keys and can write one conditionally: a folder or an S3 prefix.
+
+    Attributes:
+        location: The path or address, as messages show it.
+        identity: A text that tells a remote store from all others, or None for a local folder.
+        caller: A text that tells the credentials in use from other credentials. It holds no secret.
+    """
 
     location: str
     identity: str | None  # What tells a remote store from all others. None for a local one.
@@ -87,34 +103,35 @@ class Store(Protocol):
 
     @property
     def attempts(self) -> int:
-        """How often a request that fails may be made."""
+        """How many times a failing request may be tried."""
 
     def child(self, folder: str) -> "Store":
-        """The store in one of this one's folders. Opening it costs no request."""
+        """Return the store in one of this store's folders. Opening it costs no request."""
 
-    def get(self, key: str, known: Stored | None = None) -> Stored:
-        """The object, or `known` itself if that is still current. Raises `NotFoundError`."""
+    def get(self, key: str, known: StoredObject | None = None) -> StoredObject:
+        """Return an object, or `known` itself if that is still current. Raises `NotFoundError` for a missing key."""
 
-    def swap(self, key: str, data: bytes, old: Stored | None) -> Stored | None:
-        """Write if the object is still `old`, or with None if there is no object. Returns what was written.
+    def swap(self, key: str, data: bytes, old: StoredObject | None) -> StoredObject | None:
+        """Write an object only if it is still `old`, or, when `old` is None, only if it does not exist yet.
 
-        None does not prove that the write failed: its reply may have been lost, and the request sent again.
+        Returns what was written, or None if the condition failed. None does not prove that nothing was written: the
+        reply to a successful write may have been lost, and the repeated request then fails the condition.
         """
 
     def tags(self, folder: str) -> dict[str, str]:
-        """For the name of each object in a folder, a text that changes whenever the object does."""
+        """Map the name of each object in a folder to its tag, a text that changes whenever the object does."""
 
     def has_any(self, folder: str) -> bool:
-        """Whether anything is below a folder. It takes one request, however much there is."""
+        """Tell whether anything is below a folder. It takes one request, however much there is."""
 
-    def copies(self, key: str) -> list[Copy]:
-        """All that is held under a key, or below it if it ends with a slash."""
+    def copies(self, key: str) -> list[StoredCopy]:
+        """List every copy that is held under a key, or below it if the key ends with a slash."""
 
-    def erase(self, copy: Copy) -> None:
+    def erase(self, copy: StoredCopy) -> None:
         """Remove a copy for good. One that is gone already is no error."""
 
     def tidy(self) -> None:
-        """Remove what killed writers left half written."""
+        """Remove the half-written files that killed writers have left."""
 
 
 def is_hidden(name: str) -> bool:

@@ -1,17 +1,16 @@
-"""Local files."""
+"""Checks local paths, and reads, writes and locks local files, with ti_loader's errors in place of the system's."""
 
-import hashlib
 import os
 import re
 import stat
 import sys
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from ti_loader.errors import AccessError, BadValueError, NotFoundError, TILoaderError, UnavailableError
-from ti_loader.storage.base import Blob, Copy, Stored, is_hidden
+from ti_loader.storage.base import Blob, is_hidden
 
 # One slash is enough after the known schemes, because `Path("s3://bucket")` turns the two into one.
 _ADDRESS = re.compile(r"\w\w+://|(s3|hf|https?):[/\\]", re.IGNORECASE)
@@ -19,7 +18,7 @@ MAX_NAME, MAX_PATH = 255, 4095  # The longest name of one file or folder, and th
 
 
 def local_path(path: object) -> Path:
-    """A place to write to. An address is refused, since it would become a folder called `s3:`."""
+    """Check a path that will be written to. An address is refused, since it would become a folder called `s3:`."""
     text = os.fsdecode(path) if isinstance(path, str | os.PathLike) else None
     if text is None or "\0" in text or _ADDRESS.match(text):
         raise BadValueError(f"{path!r:.260} is not a path on this machine. Give a local one.")
@@ -51,6 +50,8 @@ def _refusal(error: OSError, action: str, path: object) -> TILoaderError:
 
 
 class LocalBlob(Blob):
+    """A file or folder on this machine."""
+
     remote = False
 
     @property
@@ -89,6 +90,7 @@ class LocalBlob(Blob):
 
 @contextmanager
 def refusals(action: str, path: object) -> Iterator[None]:
+    """Turn an `OSError` in the block into a `TILoaderError` that says "Cannot ACTION PATH" and why."""
     try:
         yield
     except TILoaderError:
@@ -97,7 +99,8 @@ def refusals(action: str, path: object) -> Iterator[None]:
         raise _refusal(error, action, path) from error
 
 
-def _flush_folder(path: Path) -> None:
+def flush_folder(path: Path) -> None:
+    """Make a rename or a removal in this folder survive a power cut."""
     if os.name == "posix":
         folder = os.open(path, os.O_RDONLY)
         try:
@@ -114,10 +117,15 @@ def write_file(
     partial: Path | None = None,
     check: Callable[[], object] = lambda: None,
 ) -> None:
-    """Put the whole of `data` at `path`, or leave what was there. `durable` makes it survive a power cut.
+    """Write a file atomically: afterwards `path` holds either all of `data` or what it held before.
 
-    The data goes to `partial` first, and a kill leaves it there. By default that is a hidden file beside `path`.
-    `check` is called at the last moment at which an error can still keep what is there.
+    Args:
+        path: The file to write. Its folder is made if need be.
+        data: Its new contents.
+        durable: Whether to flush it to the disk, so that it survives a power cut.
+        partial: The temporary file that is written first and then renamed. A killed process leaves it behind. By
+            default it is a hidden file beside `path`.
+        check: Called just before the rename. If it raises, the old file stays.
     """
     partial = partial or path.with_name(f".{uuid.uuid4().hex}.part")
     with refusals("write", path):
@@ -133,12 +141,12 @@ def write_file(
         finally:
             partial.unlink(missing_ok=True)
         if durable:
-            _flush_folder(path.parent)
+            flush_folder(path.parent)
 
 
 @contextmanager
 def locked(path: Path, seconds: float) -> Iterator[None]:
-    """Hold a lock that processes share. It is given up when its process dies."""
+    """Hold a file lock that processes share, waiting at most `seconds` for it. It is released if its process dies."""
     from filelock import FileLock, Timeout
 
     with refusals("write", path):
@@ -149,68 +157,3 @@ def locked(path: Path, seconds: float) -> Iterator[None]:
             raise UnavailableError(f"Another writer has held {path} for {seconds:g} s. Try again.") from error
     with held:
         yield
-
-
-class FolderStore:
-    """A `Store` in a folder. Writers take a file lock; readers need none, since a rename is atomic.
-
-    Each lock has one partial file beside it, so whoever holds the lock knows that nobody is writing that file.
-    """
-
-    identity: str | None = None
-    caller = ""
-    attempts = 1
-
-    def __init__(self, location: str | Path, seconds: float) -> None:
-        self.root, self.seconds = local_path(location).absolute(), seconds
-        self.location = str(self.root)
-
-    def child(self, folder: str) -> "FolderStore":
-        return FolderStore(self.root / folder, self.seconds)
-
-    def get(self, key: str, known: Stored | None = None) -> Stored:
-        with refusals("read", path := self.root / key):
-            data = path.read_bytes()
-        return known if known and known.data == data else Stored(data)
-
-    def swap(self, key: str, data: bytes, old: Stored | None) -> Stored | None:
-        # Every release must choose the same lock for a key. With one for all, writers would queue for the disk.
-        path, lock = self.root / key, self.root / ".locks" / hashlib.sha256(key.encode()).hexdigest()[:2]
-        with locked(lock, self.seconds), refusals("write", path):
-            if (self.get(key, old) if path.exists() else None) is not old:
-                return None
-            write_file(path, data, partial=lock.with_suffix(".part"))
-        return Stored(data)
-
-    def _entries(self, folder: str) -> list[os.DirEntry[str]]:
-        with refusals("read", self.root / folder), suppress(FileNotFoundError, NotADirectoryError):
-            return list(os.scandir(self.root / folder))
-        return []
-
-    def tags(self, folder: str) -> dict[str, str]:
-        with refusals("read", self.root / folder):
-            found = {entry.name: entry.stat() for entry in self._entries(folder) if not is_hidden(entry.name)}
-        return {name: f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}" for name, status in found.items()}
-
-    def has_any(self, folder: str) -> bool:
-        return bool(self._entries(folder))
-
-    def copies(self, key: str) -> list[Copy]:
-        if not key.endswith("/"):
-            with refusals("read", path := self.root / key):
-                return [Copy(key)] if path.exists() else []
-        found = []
-        for entry in self._entries(key):
-            found += self.copies(f"{key}{entry.name}/") if entry.is_dir() else [Copy(key + entry.name)]
-        return found
-
-    def erase(self, copy: Copy) -> None:
-        with refusals("remove", path := self.root / copy.key):
-            path.unlink(missing_ok=True)
-            _flush_folder(path.parent)
-
-    def tidy(self) -> None:
-        for entry in self._entries(".locks"):
-            if entry.name.endswith(".part"):
-                with locked(Path(entry).with_suffix(""), self.seconds):
-                    self.erase(Copy(f".locks/{entry.name}"))

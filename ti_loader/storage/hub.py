@@ -1,10 +1,10 @@
-"""The Hugging Face Hub, through huggingface_hub and its cache."""
+"""Reads files from the Hugging Face Hub through huggingface_hub, and from its cache when the Hub does not answer."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import TypedDict
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
@@ -12,10 +12,19 @@ from huggingface_hub import constants, errors
 from ti_loader.errors import AccessError, BadValueError, NotFoundError, TILoaderError, UnavailableError
 from ti_loader.storage.base import HEAD, Blob, is_hidden
 from ti_loader.storage.folder import LocalBlob
-from ti_loader.storage.ranges import About, Ranges
+from ti_loader.storage.ranges import FileVersion, RangeCache
+
+
+class _Repository(TypedDict):
+    """The arguments that name a repository in huggingface_hub's functions."""
+
+    repo_id: str
+    repo_type: str
+    revision: str | None
 
 
 def _refusal(location: str, error: Exception) -> TILoaderError:
+    """Translate one of huggingface_hub's errors into ti_loader's, with advice."""
     if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, errors.HfHubHTTPError):
         error = error.__cause__  # A download reports even a refusal as a file that is not in the cache.
     if isinstance(error, errors.GatedRepoError):
@@ -47,18 +56,23 @@ def _refusals(location: str) -> Iterator[None]:
 
 
 class HubBlob(Blob):
-    """A file or folder of a repository. A small file is downloaded whole, and of a large one only what is read.
+    """A file or folder of a Hub repository.
+
+    A small file is downloaded whole. Of a large one, only the ranges that are read are downloaded.
 
     Attributes:
-        failure: Why the Hub did not answer, for this file or the one that led to it. From then on the caches serve.
+        failure: The error with which the Hub failed, for this file or for the folder or sibling that led to it. Once it
+            is set, the Hub is not asked again and only the caches are used.
     """
 
     def __init__(self, uri: hub.HfUri, size: int | None = None, failure: TILoaderError | None = None) -> None:
         super().__init__(uri.to_uri().replace("hf://models/", "hf://", 1), size)
         self.uri, self.failure = uri, failure
-        self._where: dict[str, Any] = {"repo_id": uri.id, "repo_type": uri.type, "revision": uri.revision}
-        self._ranges = Ranges(f"{constants.ENDPOINT} {uri.type} {uri.id} {uri.revision or constants.DEFAULT_REVISION}")
-        self._found: LocalBlob | About | None = None
+        self._where: _Repository = {"repo_id": uri.id, "repo_type": uri.type, "revision": uri.revision}
+        self._ranges = RangeCache(
+            f"{constants.ENDPOINT} {uri.type} {uri.id} {uri.revision or constants.DEFAULT_REVISION}"
+        )
+        self._found: LocalBlob | FileVersion | None = None
 
     @classmethod
     def at(cls, location: str) -> "HubBlob":
@@ -78,7 +92,8 @@ class HubBlob(Blob):
             return found.fetch(start, end)
         return self._ranges.read(found, start, end, lambda: self._download_range(start, end)), found.size
 
-    def _find(self) -> LocalBlob | About:
+    def _find(self) -> LocalBlob | FileVersion:
+        """Return the whole file on the local disk, or for a large file the version whose ranges are to be read."""
         if not self.failure:
             try:
                 with _refusals(self.location):
@@ -87,21 +102,21 @@ class HubBlob(Blob):
                 raise
             except TILoaderError as error:
                 self.failure = error
-        if found := self._whole_in_cache() or self._ranges.about(self.uri.path_in_repo):
+        if found := self._whole_in_cache() or self._ranges.version_of(self.uri.path_in_repo):
             return found
         if self._cached_paths():
             raise NotFoundError(f"{self.location} is a folder with no embedding files in the Hub cache.")
         raise self.failure
 
-    def _on_the_hub(self) -> LocalBlob | About:
+    def _on_the_hub(self) -> LocalBlob | FileVersion:
         path = self.uri.path_in_repo
         if self._size is None or self._size > HEAD:
             facts = hub.get_hf_file_metadata(hub.hf_hub_url(filename=path, **self._where))
             cached = self._whole_in_cache()
             if cached and facts.commit_hash and facts.commit_hash in cached.location:
                 return cached
-            if not cached and facts.size and facts.size > HEAD:  # A LoRA or a model.
-                return About(path, facts.size, facts.etag or "")
+            if not cached and facts.size and facts.size > HEAD:  # Such as a LoRA, of which little is needed.
+                return FileVersion(path, facts.size, facts.etag or "")
         return LocalBlob(str(hub.hf_hub_download(filename=path, **self._where)))
 
     def _whole_in_cache(self) -> LocalBlob | None:
@@ -122,7 +137,7 @@ class HubBlob(Blob):
             return reply.content if reply.status_code == 206 else reply.content[start:end]
 
     def _cached_paths(self) -> list[str]:
-        """The files below this folder that can be read with no network."""
+        """List the files below this folder that can be read with no network."""
         paths, root = set(self._ranges.paths()), None
         try:
             root = str(hub.snapshot_download(local_files_only=True, **self._where))
@@ -135,6 +150,7 @@ class HubBlob(Blob):
         return [path for path in paths if path.startswith(prefix)]
 
     def _sizes(self) -> dict[str, int | None]:
+        """Map each file below this folder to its size. Offline, these are the cached files, with no sizes."""
         if not self.failure:
             try:
                 with _refusals(self.location):

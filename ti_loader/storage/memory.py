@@ -1,17 +1,19 @@
-"""Bytes and open binary files, such as an upload."""
+"""Presents bytes or an open binary file, such as an upload, as a `Blob`."""
 
 import inspect
 import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import IO, TypeAlias, TypeGuard
 
 from ti_loader.errors import BadValueError, NotFoundError, TILoaderError
 from ti_loader.storage.base import Blob
 
+Data: TypeAlias = bytes | bytearray | memoryview | IO[bytes]
 
-def is_data(source: object) -> bool:
+
+def is_data(source: object) -> TypeGuard[Data]:
     """Whether a source is a file's contents, and not the place of a file."""
     return isinstance(source, bytes | bytearray | memoryview) or hasattr(source, "read")
 
@@ -26,12 +28,12 @@ class DataBlob(Blob):
 
     remote = False
 
-    def __init__(self, source: Any, limit: int) -> None:
+    def __init__(self, source: Data, limit: int) -> None:
         # Web frameworks give an upload a `filename`, and use its `name` for the form's field.
         path = source.filename if hasattr(source, "filename") else getattr(source, "name", None)
         self._path = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else ""
         super().__init__(self._path or "<data>")
-        self._file = source if hasattr(source, "read") else io.BytesIO(source)
+        self._file: IO[bytes] = io.BytesIO(source) if isinstance(source, bytes | bytearray | memoryview) else source
         if inspect.iscoroutinefunction(self._file.read):
             raise BadValueError(f"{self.location} is an asynchronous file. Pass `await file.read()` instead.")
         with self._refusals():
@@ -39,14 +41,15 @@ class DataBlob(Blob):
                 raise BadValueError(f"{self.location} is open as text. Open it in binary mode, with 'rb'.")
             if not (hasattr(self._file, "seekable") and self._file.seekable()):
                 self._file = self._whole_stream(limit)
-        self.read(0, 0)  # In the caller's thread, since one file may be given under two triggers.
+        # Read now, in the caller's thread. One file may be given under two triggers, and threads would race on it.
+        self.read(0, 0)
 
     @property
     def name(self) -> str:
         return "" if self._path == "<stdin>" else os.path.basename(self._path)
 
-    def as_file(self) -> Any:
-        """A source with the same contents and name that can be read again, even if this one was a stream."""
+    def as_file(self) -> IO[bytes]:
+        """Return a file with the same contents and name that can be read again, even if the source was a stream."""
         return self._file
 
     @contextmanager

@@ -1,9 +1,9 @@
-"""boto3's sessions, and one S3 client for each."""
+"""Makes boto3 sessions, and keeps one S3 client for each session and process."""
 
 import os
 import threading
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 from weakref import WeakKeyDictionary
 
 import boto3
@@ -15,15 +15,22 @@ from ti_loader.threads.deadlines import stop_if_late
 from ti_loader.threads.locks import after_fork
 from ti_loader.threads.parallel import THREADS
 
-ATTEMPTS = 4
+if TYPE_CHECKING:
+    from botocore.credentials import Credentials
+    from mypy_boto3_s3 import S3Client
+
+ATTEMPTS = 4  # How often a request is tried, unless boto3's settings say otherwise.
 _locks: WeakKeyDictionary[boto3.Session, threading.Lock] = WeakKeyDictionary()
-_clients: WeakKeyDictionary[boto3.Session, tuple[int, Any]] = WeakKeyDictionary()
+_clients: WeakKeyDictionary[boto3.Session, tuple[int, "S3Client"]] = WeakKeyDictionary()  # With its process id.
 _endpoints: WeakKeyDictionary[boto3.Session, str] = WeakKeyDictionary()
 after_fork(_locks.clear)
 
 
 def _lock_of(session: boto3.Session) -> threading.Lock:
-    """A Session is not thread-safe, though its clients are. A search for credentials may hold its lock for long."""
+    """Return the lock that guards a session, which unlike its clients is not thread-safe.
+
+    A search for credentials may hold this lock for a long time.
+    """
     return _locks.setdefault(session, threading.Lock())
 
 
@@ -33,21 +40,29 @@ def _session_for(_settings: frozenset[tuple[str, str]]) -> boto3.Session:
 
 
 def default_session() -> boto3.Session:
-    """The session for boto3's usual settings. It is made anew when they change."""
+    """Return the session for boto3's usual settings. A new one is made when an `AWS_` variable changes."""
     if boto3.DEFAULT_SESSION:
         return boto3.DEFAULT_SESSION
     return _session_for(frozenset((name, os.environ[name]) for name in os.environ if name.startswith("AWS_")))
 
 
 def anonymous_session() -> boto3.Session:
-    """A session for public buckets. It signs nothing and looks for no credentials."""
+    """Make a session for public buckets. It signs no request and looks for no credentials.
+
+    Returns:
+        A session to pass as `boto3_session`.
+
+    Example:
+        >>> from ti_loader.storage.s3 import anonymous_session
+        >>> public = Registry("s3://bucket/embeddings", boto3_session=anonymous_session())
+    """
     core = botocore.session.get_session()
     core.set_default_client_config(Config(signature_version=botocore.UNSIGNED))
     return boto3.Session(botocore_session=core)
 
 
-def core_of(session: boto3.Session) -> Any:
-    """botocore's session. boto3 has no public way to a profile's settings."""
+def core_of(session: boto3.Session) -> botocore.session.Session:
+    """Return the botocore session inside a boto3 session. boto3 has no public way to a profile's settings."""
     return session._session  # noqa: SLF001
 
 
@@ -55,13 +70,25 @@ def is_anonymous(session: boto3.Session) -> bool:
     return getattr(core_of(session).get_default_client_config(), "signature_version", None) is botocore.UNSIGNED
 
 
-def loaded_credentials(session: boto3.Session) -> Any:
-    """The credentials that the session was given or has found already. The public method would search for them."""
-    return core_of(session)._credentials  # noqa: SLF001
+def loaded_credentials(session: boto3.Session) -> "Credentials | None":
+    """Return the credentials that a session was given or has already found.
+
+    This reads a private attribute, because the public method would start a search for them.
+    """
+    credentials: Credentials | None = vars(core_of(session))["_credentials"]
+    return credentials
 
 
-def settings_of(session: boto3.Session) -> dict[str, Any]:
-    """What `session_with` needs to make a like session in another process. It holds no secret."""
+class SessionSettings(TypedDict):
+    """The arguments of `session_with`."""
+
+    anonymous: bool
+    profile_name: str | None
+    region_name: str | None
+
+
+def settings_of(session: boto3.Session) -> SessionSettings:
+    """Return what `session_with` needs to make an equivalent session in another process. It holds no secret."""
     anonymous = is_anonymous(session)
     credentials = None if anonymous else loaded_credentials(session)
     if credentials is not None and credentials.method == "explicit":
@@ -74,11 +101,12 @@ def settings_of(session: boto3.Session) -> dict[str, Any]:
 
 
 def session_with(*, anonymous: bool, profile_name: str | None, region_name: str | None) -> boto3.Session:
+    """Make a session from what `settings_of` returned."""
     return anonymous_session() if anonymous else boto3.Session(profile_name=profile_name, region_name=region_name)
 
 
 def _config(session: boto3.Session) -> Config:
-    """ti_loader's defaults, for what neither the environment, the profile nor the session's own Config sets."""
+    """Return ti_loader's defaults for the options that the environment, the profile and the session leave unset."""
     core = core_of(session)
     profile, given = core.get_scoped_config(), core.get_default_client_config()
 
@@ -98,8 +126,8 @@ def has_client(session: boto3.Session) -> bool:
     return _clients.get(session, (None,))[0] == os.getpid()  # A client cannot cross a fork.
 
 
-def client_of(session: boto3.Session) -> Any:
-    """The session's client. Making it looks for credentials, which may take requests of its own."""
+def client_of(session: boto3.Session) -> "S3Client":
+    """Return the session's client. Making it looks for credentials, which may take requests of its own."""
     found = _clients.get(session)
     if found and found[0] == os.getpid():
         return found[1]
@@ -113,14 +141,14 @@ def client_of(session: boto3.Session) -> Any:
 
 
 def look_for_credentials_again(session: boto3.Session) -> None:
-    """A client that was made while there were no credentials would never find any."""
+    """Drop the session's client, because one that was made while there were no credentials never finds any."""
     with _lock_of(session):
         _clients.pop(session, None)
     _session_for.cache_clear()
 
 
 def endpoint_of(session: boto3.Session, seconds: float, late: Exception) -> str:
-    """Where the session's requests go. A client that signs nothing tells it with no need of credentials."""
+    """Return the URL that the session's requests go to. An unsigned client is asked, since it needs no credentials."""
     if session not in _endpoints:
         if not (lock := _lock_of(session)).acquire(timeout=seconds):
             raise late

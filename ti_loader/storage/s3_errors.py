@@ -1,4 +1,4 @@
-"""botocore's errors as ti_loader's."""
+"""Translates botocore's errors into ti_loader's, with advice on what to do."""
 
 import re
 from collections.abc import Iterator
@@ -20,10 +20,12 @@ _KMS = re.compile(r"kms:|\bKMS\b|customer master key")  # A denial by KMS has th
 
 
 def status_of(error: exceptions.ClientError) -> int:
+    """Return the HTTP status of a refused request, or 0 if it has none."""
     return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
 
 
 def not_from_s3(uri: str) -> UnavailableError:
+    """Make the error for a reply that S3 would never send. It counts as an outage."""
     return UnavailableError(
         f"The answer for {uri} did not come from S3, but perhaps from a gateway or a login page. Check the endpoint "
         "and the network."
@@ -32,6 +34,7 @@ def not_from_s3(uri: str) -> UnavailableError:
 
 @contextmanager
 def refusals(uri: str) -> Iterator[None]:
+    """Turn a botocore error in the block into a `TILoaderError` about this address."""
     try:
         yield
     except exceptions.ClientError as error:
@@ -74,6 +77,7 @@ def _explained(error: exceptions.ClientError, uri: str) -> TILoaderError:
 
 
 def _denial(code: str | None, said: str, operation: str, uri: str) -> AccessError:
+    """Explain a 401 or a 403, naming the permission that is missing where that can be told."""
     if _KMS.search(said):
         advice = "These credentials need kms:Decrypt on the bucket's key, and kms:GenerateDataKey to write."
     elif code == "InvalidObjectState":

@@ -1,6 +1,6 @@
-"""Running a job on another thread, at once.
+"""Runs a job on another thread at once, reusing an idle thread if there is one.
 
-`ThreadPoolExecutor` would queue it behind jobs that hang, and wait for those when the program exits.
+`ThreadPoolExecutor` would queue the job behind others that hang, and would wait for those when the program exits.
 """
 
 import threading
@@ -22,6 +22,7 @@ after_fork(_idle.clear)
 
 
 def start(job: Callable[[], object]) -> None:
+    """Run a job on a daemon thread, without waiting for it."""
     try:
         inbox = _idle.pop()
     except IndexError:
@@ -31,7 +32,7 @@ def start(job: Callable[[], object]) -> None:
 
 
 def in_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
-    """Start work, and give its result or its error to the running event loop."""
+    """Start work on another thread, and return a future that the running event loop can await."""
     import asyncio
 
     result: Future[T] = Future()
@@ -48,6 +49,7 @@ def in_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
 
 
 def _serve(inbox: SimpleQueue[Callable[[], object]]) -> None:
+    """Run the jobs that arrive in an inbox, and end the thread once none has come for `IDLE_SECONDS`."""
     while True:
         try:
             job = inbox.get(timeout=IDLE_SECONDS)
@@ -57,5 +59,5 @@ def _serve(inbox: SimpleQueue[Callable[[], object]]) -> None:
                 return
         else:
             job()
-            del job  # It may hold vectors.
+            del job  # An idle thread must not keep alive the vectors that its last job held.
             _idle.append(inbox)

@@ -1,4 +1,4 @@
-"""Locks that a forked child never finds taken."""
+"""Keeps a forked child from inheriting a lock that one of its parent's other threads holds."""
 
 import os
 import threading
@@ -6,7 +6,10 @@ from collections.abc import Callable
 
 
 def fork_safe_lock() -> threading.RLock:
-    """A lock for the life of the process. A fork waits for it, so the child never sees a change half made."""
+    """Make a lock that a fork waits for, so that the child never sees a change half made.
+
+    The lock is never freed, so make it once, at the top of a module.
+    """
     lock = threading.RLock()
     if hasattr(os, "register_at_fork"):  # Windows cannot fork.
         os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)

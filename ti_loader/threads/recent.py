@@ -1,4 +1,4 @@
-"""A bounded memory that threads can share."""
+"""A least-recently-used cache that threads can share and that survives a fork."""
 
 import threading
 from collections import OrderedDict
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Recent(Generic[T]):
-    """The most recently used values, with a lock for each key, so that concurrent misses share one fetch."""
+    """A cache that keeps the `capacity` most recently used values."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -20,16 +20,17 @@ class Recent(Generic[T]):
         self.renew_locks()
         _ALL.add(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A copy or a pickle starts empty."""
         return Recent, (self.capacity,)
 
     def renew_locks(self) -> None:
-        """The threads that hold the locks do not exist in a forked child."""
+        """Make new locks. A forked child needs them, because the threads that held the old ones do not exist in it."""
         self._locks: WeakValueDictionary[Hashable, threading.Lock] = WeakValueDictionary()
         self._lock = threading.Lock()
 
     def get(self, key: Hashable) -> T | None:
+        """Return a key's value and mark it as just used, or return None if it is not cached."""
         with self._lock:
             if key in self._values:
                 self._values.move_to_end(key)
@@ -39,7 +40,10 @@ class Recent(Generic[T]):
         self.update(key, lambda _: value)
 
     def update(self, key: Hashable, change: Callable[[T | None], T]) -> T:
-        """Replace a value by what `change` makes of it, in one step. All other keys wait, so it must be quick."""
+        """Atomically replace a key's value by `change(old)`, and return the new value.
+
+        All other keys wait meanwhile, so `change` must be quick.
+        """
         with self._lock:
             value = self._values[key] = change(self._values.get(key))
             while len(self._values) > self.capacity:
@@ -50,12 +54,15 @@ class Recent(Generic[T]):
         with self._lock:
             self._values.pop(key, None)
 
-    def items(self) -> list[tuple[Any, T]]:
+    def items(self) -> list[tuple[Hashable, T]]:
         with self._lock:
             return list(self._values.items())
 
     def fetched(self, key: Hashable, fetch: Callable[[T | None], T], is_good: Callable[[T], bool] = bool) -> T:
-        """The value. If there is none, or it is no longer good, `fetch` makes one from the old."""
+        """Return a key's value. If it is missing or fails `is_good`, first replace it by `fetch(old)`.
+
+        Each key has a lock of its own, so concurrent callers of one key share one fetch and other keys do not wait.
+        """
         if (value := self.get(key)) is not None and is_good(value):
             return value
         with self._lock:

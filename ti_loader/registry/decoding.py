@@ -1,4 +1,4 @@
-"""A version's file as an embedding. Only the call imports torch."""
+"""Decodes a version's safetensors file into an `Embedding`."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -10,7 +10,9 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class _File:
+class _VersionFile:
+    """Downloaded bytes, with the attributes that `formats.read` needs of a file."""
+
     location: str
     data: bytes
     name: str = ""
@@ -24,6 +26,7 @@ class _File:
 
 
 def embedding_of(version: Version, data: bytes) -> "Embedding":
+    """Decode a version's file. The format readers are imported only now, so that the registry imports quickly."""
     from ti_loader import formats
 
-    return formats.read(_File(f"{version.location} ({version.reference})", data))[0]
+    return formats.read(_VersionFile(f"{version.location} ({version.reference})", data))[0]

@@ -1,4 +1,4 @@
-"""Spelling suggestions for an unknown name."""
+"""Suggests similar names when a name is not in the registry."""
 
 import bisect
 import difflib
@@ -12,15 +12,15 @@ MAX_NAMESPACES = 256
 NEIGHBOURS = 50  # Comparing takes 20 µs a name, so of many names only those nearby in the alphabet are tried.
 
 
-class Hints:
-    """The names that this process has come across, by namespace. A suggestion never costs a request."""
+class NameSuggestions:
+    """Remembers the names that this process has come across in each namespace, so a suggestion costs no request."""
 
     def __init__(self) -> None:
         self._names: Recent[list[str]] = Recent(MAX_NAMESPACES)
         self._listed: Recent[float] = Recent(MAX_NAMESPACES)
 
     def age(self, namespace: str | None) -> float:
-        """The seconds since all of a namespace's names were given."""
+        """Return the seconds since `replace` last gave the namespace's whole list, or infinity if it never has."""
         return time.monotonic() - (self._listed.get(namespace) or -math.inf)
 
     def add(self, namespace: str | None, name: str) -> None:
@@ -37,6 +37,7 @@ class Hints:
         self._listed.put(namespace, time.monotonic())
 
     def advice(self, namespaces: Iterable[str | None], name: str) -> str:
+        """Return the last sentence of the error for an unknown name, with close matches from these namespaces."""
         nearby: set[str] = set()
         for namespace in namespaces:
             names = self._names.get(namespace) or []

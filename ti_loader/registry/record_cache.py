@@ -272,11 +272,10 @@ class RecordCache:
                 self._answers.discard(address)
         self._failed = {address: when for address, when in self._failed.items() if address in held}
         asked = {address: known[address].asked if address in known else -math.inf for address in held}
-        due = sorted(held, key=lambda address: max(asked[address], self._failed.get(address, -math.inf)))[
-            :NAMES_PER_ROUND
-        ]
+        in_memory = sorted(held, key=lambda address: max(asked[address], self._failed.get(address, -math.inf)))
+        on_disk = self.cache.next_addresses(NAMES_PER_ROUND) if self.cache else []
         checked, refused = [], []
-        for address in dict.fromkeys(due + (self.cache.next_addresses(NAMES_PER_ROUND) if self.cache else [])):
+        for address in dict.fromkeys(in_memory[:NAMES_PER_ROUND] + on_disk):
             try:
                 if address not in known or known[address].asked <= since or self._differs(address, known[address]):
                     self.current(address)

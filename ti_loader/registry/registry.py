@@ -336,8 +336,10 @@ class Registry:
             NotFoundError: There is no such name.
 
         Example:
-            >>> [event.action for event in registry.log("cat-toy")]
-            ['publish', 'publish', 'alias']
+            This finds the version that `prod` pointed at before a given day. An event from format 1 may have no time.
+
+            >>> [e.version for e in registry.log("cat-toy") if e.alias == "prod" and (e.time or "") < "2099-03-04"][-1]
+            2
         """
         return self._record(name).events()
 

@@ -140,9 +140,8 @@ class VersionReader:
         A remote store is listed for those only with `may_list`, because an unknown name in a prompt must be cheap.
         """
         store = self.records.store(address.namespace)
-        if may_list or (
-            store.identity is None and self.suggestions.age(address.namespace) > self.records.refresh_seconds
-        ):
+        is_stale = self.suggestions.age(address.namespace) > self.records.refresh_seconds
+        if may_list or (store.identity is None and is_stale):
             with suppress(AccessError, UnavailableError):
                 self.suggestions.replace(address.namespace, layout.listed(store, layout.RECORDS))
         advice = self.suggestions.advice(reach, address.name)
@@ -157,10 +156,9 @@ class VersionReader:
     def download(self, version: Version, until: float) -> bytes:
         """Return a version's file from memory, the disk or the store. Raises `NotFoundError` once it is purged."""
         key, now = version_key(version), time.monotonic()
+        since = now - max(self.records.refresh_seconds, JUST_RESOLVED_SECONDS)
         try:
-            answer, record = self._record_of(
-                version, now - max(self.records.refresh_seconds, JUST_RESOLVED_SECONDS), until, ride_out=True
-            )
+            answer, record = self._record_of(version, since, until, ride_out=True)
         except NotFoundError:
             answer, record = self._record_of(version, now, until, ride_out=False)
         if data := self._blobs.get(key) or self._from_disk(key):  # The disk serves even if the deadline has passed.
@@ -172,9 +170,8 @@ class VersionReader:
             return self._downloads.join(key, partial(self._from_store, record, key), late, until=until).result(until)
         except (NotFoundError, MissingOrForbiddenError, CorruptedError) as error:
             if not isinstance(error, CorruptedError):
-                answer, _ = self._record_of(
-                    version, time.monotonic(), until, ride_out=False
-                )  # It raises after a purge.
+                # A purge may be why the file is missing. If so, this raises the error that says that.
+                answer, _ = self._record_of(version, time.monotonic(), until, ride_out=False)
             answer.damage[version.version] = copy.copy(error)  # The traceback would keep the file's bytes.
             raise
 

@@ -1,28 +1,45 @@
-"""Local files."""
+"""Checks local paths, and reads, writes and locks local files, with ti_loader's errors in place of the system's."""
 
-import hashlib
 import os
 import re
 import stat
+import sys
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from ti_loader.errors import AccessError, BadValueError, NotFoundError, TILoaderError, UnavailableError
-from ti_loader.storage.base import Blob, Copy, Stored, is_hidden
+from ti_loader.storage.base import Blob, is_hidden
 
-_ADDRESS = re.compile(
-    r"\w\w+://|(s3|hf|https?):[/\\]", re.IGNORECASE
-)  # A Path turns an address's two slashes into one.
+# One slash is enough after the known schemes, because `Path("s3://bucket")` turns the two into one.
+_ADDRESS = re.compile(r"\w\w+://|(s3|hf|https?):[/\\]", re.IGNORECASE)
+MAX_NAME, MAX_PATH = 255, 4095  # The longest name of one file or folder, and the longest whole path.
 
 
 def local_path(path: object) -> Path:
-    """A place to write to. An address is refused, since it would become a folder called `s3:`."""
+    """Check a path that will be written to. An address is refused, since it would become a folder called `s3:`."""
     text = os.fsdecode(path) if isinstance(path, str | os.PathLike) else None
     if text is None or "\0" in text or _ADDRESS.match(text):
         raise BadValueError(f"{path!r:.260} is not a path on this machine. Give a local one.")
-    return Path(text).expanduser()
+    return Path(checked_path(text))
+
+
+def checked_path(text: str) -> str:
+    """Return a local path with `~` expanded, or refuse one that the operating system cannot take."""
+    path = os.path.expanduser(text)
+    try:
+        encoded = os.fsencode(path)
+    except UnicodeEncodeError:
+        raise BadValueError(f"The path {text!r:.260} is not valid Unicode. Check how it was read.") from None
+    # Linux limits the bytes of a name, while macOS and Windows limit its characters.
+    measured, unit = (encoded.decode("latin-1"), "bytes") if sys.platform == "linux" else (path, "characters")
+    if len(measured) > MAX_PATH or any(len(name) > MAX_NAME for name in Path(measured).parts):
+        raise BadValueError(
+            f"The path {text!r:.260} is too long. The name of a file or folder can have {MAX_NAME} {unit}, and a "
+            f"whole path {MAX_PATH:,}. Give a shorter one."
+        )
+    return path
 
 
 def _refusal(error: OSError, action: str, path: object) -> TILoaderError:
@@ -33,6 +50,8 @@ def _refusal(error: OSError, action: str, path: object) -> TILoaderError:
 
 
 class LocalBlob(Blob):
+    """A file or folder on this machine."""
+
     remote = False
 
     @property
@@ -70,7 +89,8 @@ class LocalBlob(Blob):
 
 
 @contextmanager
-def _refusals(action: str, path: object) -> Iterator[None]:
+def refusals(action: str, path: object) -> Iterator[None]:
+    """Turn an `OSError` in the block into a `TILoaderError` that says "Cannot ACTION PATH" and why."""
     try:
         yield
     except TILoaderError:
@@ -79,7 +99,8 @@ def _refusals(action: str, path: object) -> Iterator[None]:
         raise _refusal(error, action, path) from error
 
 
-def _flush_folder(path: Path) -> None:
+def flush_folder(path: Path) -> None:
+    """Make a rename or a removal in this folder survive a power cut."""
     if os.name == "posix":
         folder = os.open(path, os.O_RDONLY)
         try:
@@ -96,13 +117,18 @@ def write_file(
     partial: Path | None = None,
     check: Callable[[], object] = lambda: None,
 ) -> None:
-    """Put the whole of `data` at `path`, or leave what was there. `durable` makes it survive a power cut.
+    """Write a file atomically: afterwards `path` holds either all of `data` or what it held before.
 
-    The data goes to `partial` first, and a kill leaves it there. By default that is a hidden file beside `path`.
-    `check` is called at the last moment at which an error can still keep what is there.
+    Args:
+        path: The file to write. Its folder is made if need be.
+        data: Its new contents.
+        durable: Whether to flush it to the disk, so that it survives a power cut.
+        partial: The temporary file that is written first and then renamed. A killed process leaves it behind. By
+            default it is a hidden file beside `path`.
+        check: Called just before the rename. If it raises, the old file stays.
     """
     partial = partial or path.with_name(f".{uuid.uuid4().hex}.part")
-    with _refusals("write", path):
+    with refusals("write", path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
@@ -115,15 +141,15 @@ def write_file(
         finally:
             partial.unlink(missing_ok=True)
         if durable:
-            _flush_folder(path.parent)
+            flush_folder(path.parent)
 
 
 @contextmanager
 def locked(path: Path, seconds: float) -> Iterator[None]:
-    """Hold a lock that processes share. It is given up when its process dies."""
+    """Hold a file lock that processes share, waiting at most `seconds` for it. It is released if its process dies."""
     from filelock import FileLock, Timeout
 
-    with _refusals("write", path):
+    with refusals("write", path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             held = FileLock(path).acquire(timeout=seconds, poll_interval=0.002)
@@ -131,67 +157,3 @@ def locked(path: Path, seconds: float) -> Iterator[None]:
             raise UnavailableError(f"Another writer has held {path} for {seconds:g} s. Try again.") from error
     with held:
         yield
-
-
-class FolderStore:
-    """A `Store` in a folder. Writers take a file lock; readers need none, since a rename is atomic.
-
-    Each lock has one partial file beside it, so whoever holds the lock knows that nobody is writing that file.
-    """
-
-    identity: str | None = None
-    caller = ""
-    attempts = 1
-
-    def __init__(self, location: str | Path, seconds: float) -> None:
-        self.root, self.seconds = local_path(location).absolute(), seconds
-        self.location = str(self.root)
-
-    def child(self, folder: str) -> "FolderStore":
-        return FolderStore(self.root / folder, self.seconds)
-
-    def get(self, key: str, known: Stored | None = None) -> Stored:
-        with _refusals("read", path := self.root / key):
-            data = path.read_bytes()
-        return known if known and known.data == data else Stored(data)
-
-    def swap(self, key: str, data: bytes, old: Stored | None) -> Stored | None:
-        # Every release must choose the same lock for a key. With one for all, writers would queue for the disk.
-        path, lock = self.root / key, self.root / ".locks" / hashlib.sha256(key.encode()).hexdigest()[:2]
-        with locked(lock, self.seconds), _refusals("write", path):
-            if (self.get(key, old) if path.exists() else None) is not old:
-                return None
-            write_file(path, data, partial=lock.with_suffix(".part"))
-        return Stored(data)
-
-    def _entries(self, folder: str) -> list[os.DirEntry[str]]:
-        with _refusals("read", self.root / folder), suppress(FileNotFoundError, NotADirectoryError):
-            return list(os.scandir(self.root / folder))
-        return []
-
-    def tags(self, folder: str) -> dict[str, str]:
-        with _refusals("read", self.root / folder):
-            found = {entry.name: entry.stat() for entry in self._entries(folder) if not is_hidden(entry.name)}
-        return {name: f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}" for name, status in found.items()}
-
-    def has_any(self, folder: str) -> bool:
-        return bool(self._entries(folder))
-
-    def copies(self, key: str) -> list[Copy]:
-        if not key.endswith("/"):
-            return [Copy(key)] if (self.root / key).exists() else []
-        found = []
-        for entry in self._entries(key):
-            found += self.copies(f"{key}{entry.name}/") if entry.is_dir() else [Copy(key + entry.name)]
-        return found
-
-    def erase(self, copy: Copy) -> None:
-        with _refusals("remove", path := self.root / copy.key):
-            path.unlink(missing_ok=True)
-            _flush_folder(path.parent)
-
-    def tidy(self) -> None:
-        for entry in self._entries(".locks"):
-            if entry.name.endswith(".part"):
-                with locked(Path(entry).with_suffix(""), self.seconds):
-                    self.erase(Copy(f".locks/{entry.name}"))

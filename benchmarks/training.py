@@ -17,7 +17,7 @@ from benchmarks import SCRATCH
 from benchmarks.timing import apart, header, median, row, show
 from tests.support.models import CLIP_L, pipeline
 from ti_loader.training import ImageTextDataset, Settings, TextualInversionModel
-from ti_loader.training.batches import Batches
+from ti_loader.training.batches import BatchSource
 from ti_loader.training.kernels import arithmetic
 from ti_loader.training.stepper import Stepper
 
@@ -40,7 +40,7 @@ def sd15(dtype):
 
 def ours(pipe, settings):
     model = TextualInversionModel(pipe.to(dtype=settings.dtype()), "<x>", vectors=4)
-    stepper = Stepper(Batches(ImageTextDataset(SCRATCH, pipe.tokenizer, "<x>"), model, settings), Accelerator())
+    stepper = Stepper(BatchSource(ImageTextDataset(SCRATCH, pipe.tokenizer, "<x>"), model, settings), Accelerator())
     return lambda: stepper.step(0)
 
 

@@ -2,6 +2,8 @@
 
 import doctest
 import importlib.metadata
+import inspect
+import re
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
@@ -56,6 +58,30 @@ def test_the_example_runs(name, text, s3, tmp_path, monkeypatch):
         text = text.replace("s3://bucket", s3.uri).replace(").images", ", num_inference_steps=1).images")
         result = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, names, name, None, 0))
     assert result.attempted and not result.failed
+
+
+def public_functions():
+    """Each public function, and each public method of a public class, by name."""
+    for name, value in NAMES.items():
+        if inspect.isfunction(value):
+            yield name, value
+        for own in getattr(value, "__mro__", ()):
+            for method in map(inspect.unwrap, vars(own).values()) if own.__module__.startswith("ti_loader") else ():
+                if inspect.isfunction(method) and (method.__name__ == "__call__" or method.__name__[0] != "_"):
+                    yield method.__qualname__, method
+
+
+def gaps_in_docstring(function):
+    text, signature = function.__doc__ or "", inspect.signature(function)
+    wanted = [f"{name}:" for name in signature.parameters if name not in ("self", "cls")] + ["Example:"]
+    has_result = signature.return_annotation not in (None, "None")
+    return [part for part in wanted if part not in text] + ["Returns:"] * (
+        has_result and not re.search("Returns:|Yields:", text)
+    )
+
+
+def test_every_public_function_documents_its_arguments_its_result_and_an_example():
+    assert {name: gaps for name, function in public_functions() if (gaps := gaps_in_docstring(function))} == {}
 
 
 def test_the_version_and_the_errors_are_exported():

@@ -12,7 +12,7 @@ from tests.gallery.browser import launch
 from tests.support.environment import isolate
 from ti_loader import formats, read_embeddings, toy
 from ti_loader.cli import main
-from ti_loader.cli._models import open_model
+from ti_loader.cli._model_option import open_model
 from ti_loader.toy import shapes
 from ti_loader.training import Settings, train
 

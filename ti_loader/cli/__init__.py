@@ -12,7 +12,7 @@ from ti_loader.cli import _output, demo, export, files, gallery, generate, merge
 from ti_loader.errors import TILoaderError
 
 
-class _Version(argparse.Action):
+class _ShowVersion(argparse.Action):
     """Argparse's own action needs the version beforehand, and finding it would slow every command."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
@@ -23,7 +23,7 @@ class _Version(argparse.Action):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. A refusal is one message on standard error and exit code 1."""
     parser = argparse.ArgumentParser(prog="ti-loader", description="Manage textual-inversion embeddings.")
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (demo, generate, gallery, files, merge, registry, export, train):
         module.register(commands)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ti_loader.cli._advice import for_commands
 from ti_loader.errors import BadValueError
-from ti_loader.storage.folder import local_path, write_file
+from ti_loader.storage.folder import local_path, refuse_other_contents, write_file
 
 _PLAIN_FROM = 200  # A table with more rows is printed as plain lines, since Rich takes a millisecond a row.
 
@@ -80,8 +80,7 @@ def show(
 def write_new(files: Mapping[Path, bytes], *, force: bool) -> None:
     """Write files, or none of them if one would replace other contents."""
     files = {local_path(path): data for path, data in files.items()}
-    for path, data in files.items():
-        if path.exists() and not force and path.read_bytes() != data:
-            raise BadValueError(f"{path} exists, with other contents. Choose another output, or pass --force.")
+    for path, data in () if force else files.items():
+        refuse_other_contents(path, data)
     for path, data in files.items():
         write_file(path, data, durable=False)

@@ -18,7 +18,7 @@ def register(commands: _options.Commands) -> None:
 def demo(arguments: argparse.Namespace) -> None:
     """Load, draw and export with a built-in toy model. Needs no account or download."""
     from ti_loader import toy
-    from ti_loader.cli._models import open_model
+    from ti_loader.cli._model_option import open_model
 
     print("This is a toy model, not Stable Diffusion: it learned coloured shapes, and has never seen orange.")
     pipe = open_model(str(toy.MODEL))

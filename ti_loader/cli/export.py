@@ -50,7 +50,7 @@ def show_manifest(manifest: "Manifest", *, as_json: bool = False) -> None:
 def export(arguments: argparse.Namespace) -> None:
     """Export a model's CLIP text encoders to ONNX, with fused attention."""
     from ti_loader import onnx
-    from ti_loader.cli._models import open_model
+    from ti_loader.cli._model_option import open_model
 
     pipe = open_model(arguments.model, clip_only=True)
     if arguments.embedding:
@@ -61,10 +61,10 @@ def export(arguments: argparse.Namespace) -> None:
 def serve(arguments: argparse.Namespace) -> None:
     """Serve an export over HTTP, with embeddings from a registry."""
     from ti_loader.serving import server
-    from ti_loader.serving.settings import Settings
+    from ti_loader.serving.settings import ServerSettings
 
     if arguments.keys and arguments.namespace is not None:
         raise BadValueError("--keys gives each key its namespace, so --namespace cannot go with it. Leave one out.")
     registry = _options.open_registry(arguments, refresh_seconds=arguments.refresh_seconds)
     names = "folder", "host", "port", "keys", "gpus", "workers", "max_batch", "max_queue", "cache_size", "syntax"
-    server.serve(Settings(registry=registry, **{name: getattr(arguments, name) for name in names}))
+    server.serve(ServerSettings(registry=registry, **{name: getattr(arguments, name) for name in names}))

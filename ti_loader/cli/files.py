@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING
 
 from ti_loader.cli import _options, _output
 from ti_loader.errors import BadValueError, TILoaderError
+from ti_loader.storage.folder import MAX_NAME
 
 if TYPE_CHECKING:
     from ti_loader.embedding import Embedding
     from ti_loader.prompts.recipes import Socket
-    from ti_loader.sources import Item
-
-_MAX_NAME = 255  # The bytes of a file's name, on the usual file systems.
+    from ti_loader.sources import SourceItem
 
 
 def register(commands: _options.Commands) -> None:
@@ -70,7 +69,7 @@ def _read_all(sources: list[str], *, each_file_once: bool) -> tuple[list["Embedd
     from ti_loader.sources import read_sources
     from ti_loader.sources.paths import identity_of
 
-    items: list[Item] = []
+    items: list[SourceItem] = []
     problems = {}
     for source in sources:
         try:
@@ -110,7 +109,7 @@ def _sockets_at(model: str) -> list["Socket"]:
     """The parts and widths that a model takes. T5's weights take gigabytes, so only its configuration is read."""
     from transformers import AutoConfig
 
-    from ti_loader.cli._models import open_model
+    from ti_loader.cli._model_option import open_model
     from ti_loader.gallery.fitting import FAMILIES
     from ti_loader.pipeline.slots import find_slots
     from ti_loader.prompts.recipes import Socket
@@ -131,7 +130,7 @@ def _sockets_at(model: str) -> list["Socket"]:
 
 
 def _add_nearest(rows: list[dict[str, object]], embeddings: list["Embedding"], model: str) -> None:
-    from ti_loader.cli._models import open_model
+    from ti_loader.cli._model_option import open_model
     from ti_loader.gallery.fitting import nearest_words
     from ti_loader.pipeline.slots import require_slots
 
@@ -193,21 +192,21 @@ def _check_name(path: Path, embedding: "Embedding", owner: "Embedding | None") -
     advice = "Convert it alone, to a file of another name."
     if owner:
         raise BadValueError(f"{embedding.label} makes the same file name as {owner.source}. {advice}")
-    if len(os.fsencode(path.name)) > _MAX_NAME:
+    if len(os.fsencode(path.name)) > MAX_NAME:
         raise BadValueError(f"{embedding.label} would get a file name that is too long. {advice}")
 
 
 def _by_subfolder(source: str, trigger: str | None, output: Path) -> tuple[list[tuple[str, "Embedding"]], list[str]]:
     """Each embedding with its subfolder, and why files were skipped. Triggers need to differ only in one subfolder."""
-    from ti_loader.sources import Reading, read_sources
+    from ti_loader.sources import SourceContents, read_sources
     from ti_loader.sources.paths import path_below
 
     own_output, root = output.expanduser().resolve(), Path(source).expanduser().resolve()
-    folders: dict[str, Reading] = {}
+    folders: dict[str, SourceContents] = {}
     for item in read_sources(source if trigger is None else {trigger: source}).items:
         # An output folder inside the source holds what an earlier run wrote.
         if root not in own_output.parents or own_output not in Path(item.source).resolve().parents:
-            folders.setdefault(posixpath.dirname(path_below(source, item)), Reading()).items.append(item)
+            folders.setdefault(posixpath.dirname(path_below(source, item)), SourceContents()).items.append(item)
     found, skipped = [], list[str]()
     for folder, reading in folders.items():
         embeddings, left_out = reading.select(lambda *_: None)

@@ -126,8 +126,8 @@ def _negatives(exhibits: list["Exhibit"], patterns: list[str]) -> set[int]:
 def _painter(arguments: argparse.Namespace) -> "Painter":
     import torch
 
-    from ti_loader.cli._models import open_model
-    from ti_loader.gallery.drawing import Brief, Painter
+    from ti_loader.cli._model_option import open_model
+    from ti_loader.gallery.drawing import DrawingSettings, Painter
 
     width, height = arguments.size or (None, None)
     given = {"guidance_scale": arguments.guidance, "width": width, "height": height}
@@ -135,7 +135,7 @@ def _painter(arguments: argparse.Namespace) -> "Painter":
     options["num_inference_steps"] = arguments.steps or _STEPS
     on_gpu = torch.cuda.is_available()
     pipe = open_model(arguments.model, dtype=torch.float16 if on_gpu else torch.float32)
-    brief = Brief(arguments.prompt or (), arguments.seed or (0,), arguments.syntax, options)
+    brief = DrawingSettings(arguments.prompt or (), arguments.seed or (0,), arguments.syntax, options)
     return Painter(pipe.to("cuda" if on_gpu else "cpu"), brief)
 
 

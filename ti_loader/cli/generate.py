@@ -57,7 +57,7 @@ def generate(arguments: argparse.Namespace) -> None:
     """Draw a picture with a model and embeddings."""
     import torch
 
-    from ti_loader.cli._models import open_model
+    from ti_loader.cli._model_option import open_model
     from ti_loader.gallery.drawing import TRUE_CFG_SCALE, check_options
 
     output = _checked_output(arguments.output, force=arguments.force)

@@ -52,7 +52,7 @@ def _pinned(init: str, began_from: str) -> str:
 def train(arguments: argparse.Namespace) -> None:
     """Learn an embedding from pictures. The same command again resumes the run."""
     from ti_loader import training
-    from ti_loader.cli._models import open_model
+    from ti_loader.cli._model_option import open_model
     from ti_loader.registry.names import checked_name
     from ti_loader.training.folder import RunFolder
     from ti_loader.training.starts import read_start

@@ -11,7 +11,7 @@ from ti_loader.arrays import is_array_or_tensor
 from ti_loader.embedding import Embedding
 from ti_loader.errors import BadValueError, TILoaderError
 from ti_loader.formats import containers, layouts, limits, naming, tensor_file
-from ti_loader.formats.refusals import Kind, Refusal, UnusableFileError, summary_of
+from ti_loader.formats.refusals import Refusal, RefusalKind, UnusableFileError, summary_of
 from ti_loader.prompts.triggers import key_of
 
 __all__ = ["from_contents", "is_candidate", "read", "write"]
@@ -103,7 +103,7 @@ def _unusable(source: str, error: Exception) -> UnusableFileError:
     return UnusableFileError(
         f"ti_loader failed on {source} ({type(error).__name__}: {summary_of(error)}). The file may well be sound: "
         "this is a fault in ti_loader, so please report it.",
-        Kind.UNEXPECTED,
+        RefusalKind.UNEXPECTED,
     )
 
 

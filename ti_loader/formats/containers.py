@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ti_loader.formats import images, legacy, limits, pickles
-from ti_loader.formats.refusals import Kind, Refusal
+from ti_loader.formats.refusals import Refusal, RefusalKind
 from ti_loader.formats.tensor_file import TensorFile
 
 _REPLACEMENT = "\ufffd".encode()
@@ -14,19 +14,19 @@ def _refusal_for(head: bytes) -> Refusal:
     """Say what a file is that is none of the three, such as the page that a failed download left."""
     text = head.removeprefix("\ufeff".encode()).lstrip().lower()
     if not head:
-        return Refusal("is empty. Download it again.", Kind.DAMAGED, side_file=True)
+        return Refusal("is empty. Download it again.", RefusalKind.DAMAGED, side_file=True)
     if text.startswith(b"version https://git-lfs"):
         return Refusal(
-            "is a Git LFS pointer, not the file itself. Run `git lfs pull`, or download the file.", Kind.DAMAGED
+            "is a Git LFS pointer, not the file itself. Run `git lfs pull`, or download the file.", RefusalKind.DAMAGED
         )
     if text.startswith(b"<"):
         reason = "is an HTML or XML page, as a failed download saves. Download the file itself."
-        return Refusal(reason, Kind.DAMAGED, side_file=True)
+        return Refusal(reason, RefusalKind.DAMAGED, side_file=True)
     if _REPLACEMENT in head[:16]:
-        return Refusal(_MANGLED, Kind.DAMAGED)
+        return Refusal(_MANGLED, RefusalKind.DAMAGED)
     if head.startswith(b"\x80"):
         return Refusal(
-            "is a plain pickle, which cannot be read safely. Save its tensors as safetensors.", Kind.UNSUPPORTED
+            "is a plain pickle, which cannot be read safely. Save its tensors as safetensors.", RefusalKind.UNSUPPORTED
         )
     return Refusal(
         "is not a safetensors file, a torch file or a picture. Check that it is the right file.", side_file=True
@@ -47,5 +47,5 @@ def load(read: Callable[[int, int], bytes], size: int) -> tuple[object, bool]:
         return (pickles.load(data) if is_torch else images.load(data)), is_picture
     except Refusal as refusal:
         if not refusal.side_file and head.count(_REPLACEMENT) > 8:
-            raise Refusal(_MANGLED, Kind.DAMAGED) from refusal
+            raise Refusal(_MANGLED, RefusalKind.DAMAGED) from refusal
         raise

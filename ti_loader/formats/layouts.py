@@ -12,7 +12,7 @@ from typing import Any
 from ti_loader.arrays import ArrayOrTensor, is_array_or_tensor
 from ti_loader.formats import limits
 from ti_loader.formats.pickles import ParameterDict
-from ti_loader.formats.refusals import Kind, Refusal, decoding
+from ti_loader.formats.refusals import Refusal, RefusalKind, decoding
 from ti_loader.formats.tensor_file import TensorFile
 
 TRIGGER_KEY = "ti_loader.trigger"
@@ -59,34 +59,34 @@ OPTIMIZER = "is an optimizer's state, not an embedding. Load the file with the l
 CLONEOFSIMO_KEY = r"(?:unet|text_encoder):\d+:(?:up|down)"
 # A pattern for one key, what a file with such a key is, and the kind of that refusal.
 _NOT_FOR_THE_TABLE = [
-    (r"optimizer_state_dict|param_groups", OPTIMIZER, Kind.NO_EMBEDDING),
+    (r"optimizer_state_dict|param_groups", OPTIMIZER, RefusalKind.NO_EMBEDDING),
     (
         rf"(?:{_ANY_ENCODER_KEY}|{_OTHER_ENCODERS})_out",
         "holds output vectors (`_out`), which replace the encoder's output and have no place in its token "
         "table. Use it in OneTrainer, or train it without output embeddings.",
-        Kind.UNSUPPORTED,
+        RefusalKind.UNSUPPORTED,
     ),
     (
         _OTHER_ENCODERS,
         "holds vectors for a language model other than CLIP and T5, and the other parts alone would give other "
         "images. Use an embedding that was trained for CLIP, T5 or both.",
-        Kind.OTHER_MODEL,
+        RefusalKind.OTHER_MODEL,
     ),
     (
         r"IN01|OUT03",
         "is an XTI embedding, with other vectors for each UNet block, which one token table cannot express. "
         "Use kohya's scripts for it.",
-        Kind.UNSUPPORTED,
+        RefusalKind.UNSUPPORTED,
     ),
     (
         rf"lora_.*\..*|.*[._]lora[._].*|.*\.(?:hada|lokr)_w.*|{CLONEOFSIMO_KEY}",
         "is a LoRA with no embeddings in it. Load it with `pipe.load_lora_weights`.",
-        Kind.NO_EMBEDDING,
+        RefusalKind.NO_EMBEDDING,
     ),
     (
         r"state_dict|.*\.(?:weight|bias)|(?:model|first_stage_model|cond_stage_model)\..*",
         "is a full checkpoint or a model's weights, not an embedding. Load it with `from_single_file`.",
-        Kind.NO_EMBEDDING,
+        RefusalKind.NO_EMBEDDING,
     ),
 ]
 _ANY_REFUSED = re.compile("|".join(pattern for pattern, _, _ in _NOT_FOR_THE_TABLE))
@@ -176,7 +176,9 @@ def _by_encoder(contents: Contents, metadata: Contents) -> list[Draft]:
     )
     present = [key for key in keys if key in contents]
     if unknown := [key for key in _tensor_keys(contents) if key not in keys]:
-        raise Refusal(f"holds {unknown[0][:80]!r} beside {present[0]!r}, and no known layout does.", Kind.UNSUPPORTED)
+        raise Refusal(
+            f"holds {unknown[0][:80]!r} beside {present[0]!r}, and no known layout does.", RefusalKind.UNSUPPORTED
+        )
     vectors = tuple(contents[key] for key in present)
     has_rows = layout == "text_encoders_N" and is_array_or_tensor(vectors[0])
     rows = numbered_rows(row_count(vectors[0])) if has_rows else []
@@ -204,12 +206,12 @@ def _tensor_keys(contents: Contents) -> list[str]:
     return keys
 
 
-Reader = Callable[[Contents, Contents], list[Draft]]
-_PLAIN_READERS: tuple[Reader, ...] = (_a1111, _refuse_look_alikes, _by_encoder, _by_trigger)
-_READERS: tuple[Reader, ...] = (_inside_lora, _ours, *_PLAIN_READERS)
+LayoutReader = Callable[[Contents, Contents], list[Draft]]
+_PLAIN_READERS: tuple[LayoutReader, ...] = (_a1111, _refuse_look_alikes, _by_encoder, _by_trigger)
+_READERS: tuple[LayoutReader, ...] = (_inside_lora, _ours, *_PLAIN_READERS)
 
 
-def _read_with(readers: Sequence[Reader], contents: Contents, metadata: Contents) -> list[Draft]:
+def _read_with(readers: Sequence[LayoutReader], contents: Contents, metadata: Contents) -> list[Draft]:
     for reader in readers:
         if drafts := reader(contents, metadata):
             return drafts
@@ -226,7 +228,7 @@ def read(contents: object, metadata: Contents) -> list[Draft]:
         raise Refusal(
             f"is a list of {len(contents)} training snapshots, and which one is meant is ambiguous. "
             "Save the one you want as a file of its own.",
-            Kind.UNSUPPORTED,
+            RefusalKind.UNSUPPORTED,
         )
     if not isinstance(contents, Mapping) or not all(isinstance(key, str) for key in contents):
         raise Refusal(f"holds a {type(contents).__name__} with no named tensors. Check how it was saved.")

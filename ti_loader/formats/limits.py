@@ -1,6 +1,6 @@
 """The size limits of a file that is read. The largest public embedding has 230 vectors and is under 4 MB."""
 
-from ti_loader.formats.refusals import Kind, Refusal
+from ti_loader.formats.refusals import Refusal, RefusalKind
 
 MAX_FILE = 64 << 20  # Of a larger safetensors file, only the header and the embeddings are read.
 MAX_INFLATED = 64 << 20
@@ -19,6 +19,6 @@ def check(what: str, found: int, limit: int, *, side_file: bool = False) -> None
         raise Refusal(
             f"is too large for an embedding: {what} {found:,}, and the limit is {limit:,}. "
             "Check that it is not a full checkpoint or a LoRA.",
-            Kind.TOO_LARGE,
+            RefusalKind.TOO_LARGE,
             side_file=side_file,
         )

@@ -5,7 +5,7 @@ import re
 from ti_loader.arrays import is_array_or_tensor
 from ti_loader.embedding import MAX_TRIGGER_LENGTH, Embedding, checked_trigger
 from ti_loader.formats.layouts import Draft, numbered_rows, row_count
-from ti_loader.formats.refusals import Kind, Refusal
+from ti_loader.formats.refusals import Refusal, RefusalKind
 
 _TRAINERS_STEM = re.compile(r"learned_embeds(_2)?(-steps-\d+)?")  # Diffusers' trainers give every file this name.
 _PIVOTAL_STEM = re.compile(r"_emb(?![a-z0-9])")  # Their advanced trainers write NAME_emb and NAME_emb_checkpoint_N.
@@ -29,14 +29,14 @@ def named(
         raise Refusal(
             "holds a bare tensor with no trigger, which could also be an Aesthetic Gradients file. "
             "If it is an embedding, load it as {'<trigger>': source}.",
-            Kind.OTHER,
+            RefusalKind.OTHER,
         )
     stored = draft.stored_name if _is_name(draft.stored_name) else None
     is_meant = stored and (draft.layout == "a1111-image" or (stored[0], stored[-1]) == ("<", ">"))
     own = draft.trigger if draft.trigger is not None else stored if is_meant else trigger or stem or stored
     if own is None:
         raise Refusal(
-            "holds no trigger, and has no file name to give one. Load it as {'<trigger>': source}.", Kind.OTHER
+            "holds no trigger, and has no file name to give one. Load it as {'<trigger>': source}.", RefusalKind.OTHER
         )
     others = [checked_trigger(name, source) for name in draft.aliases]
     if directly and stored:

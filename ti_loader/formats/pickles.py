@@ -10,7 +10,7 @@ import numpy as np
 
 from ti_loader.arrays import BY_TORCH_NAME
 from ti_loader.formats import legacy, limits
-from ti_loader.formats.refusals import Kind, Refusal, decoding
+from ti_loader.formats.refusals import Refusal, RefusalKind, decoding
 from ti_loader.threads.locks import fork_safe_lock
 
 ZIP_MAGIC = b"PK\x03\x04"
@@ -100,7 +100,7 @@ def _screen(stream: io.BytesIO) -> None:
         elif name == "PROTO" and argument not in (2, 3):
             raise Refusal(
                 f"uses pickle protocol {argument}, which torch cannot read safely. Save it as safetensors.",
-                Kind.UNSUPPORTED,
+                RefusalKind.UNSUPPORTED,
             )
         elif name == "GLOBAL" and (called := str(argument).replace(" ", ".")) not in _ALLOWED:
             raise Refusal(

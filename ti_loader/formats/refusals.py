@@ -5,7 +5,7 @@ from enum import StrEnum
 from ti_loader.errors import BadValueError, TILoaderError
 
 
-class Kind(StrEnum):
+class RefusalKind(StrEnum):
     """The kinds of refusal. Each value completes a phrase such as "3 files ..."."""
 
     OTHER_MODEL = "for another model"
@@ -22,7 +22,7 @@ class Kind(StrEnum):
 class UnusableFileError(BadValueError):
     """The error that a caller gets for a `Refusal`. Its message begins with the file's name."""
 
-    def __init__(self, message: str, kind: Kind = Kind.OTHER) -> None:
+    def __init__(self, message: str, kind: RefusalKind = RefusalKind.OTHER) -> None:
         super().__init__(message)
         self.kind = kind
 
@@ -33,13 +33,13 @@ class Refusal(Exception):
     A `side_file` is one that people keep beside embeddings, such as a preview. A folder's reader passes over it.
     """
 
-    def __init__(self, reason: str, kind: Kind = Kind.NO_EMBEDDING, *, side_file: bool = False) -> None:
+    def __init__(self, reason: str, kind: RefusalKind = RefusalKind.NO_EMBEDDING, *, side_file: bool = False) -> None:
         super().__init__(reason)
         self.kind, self.side_file = kind, side_file
 
 
 def damaged(cause: str) -> Refusal:
-    return Refusal(f"is damaged or cut short ({cause}). Download it again.", Kind.DAMAGED)
+    return Refusal(f"is damaged or cut short ({cause}). Download it again.", RefusalKind.DAMAGED)
 
 
 def summary_of(error: Exception) -> str:

@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from ti_loader.arrays import FLOATS, Array
 from ti_loader.formats import limits
-from ti_loader.formats.refusals import Kind, Refusal, damaged, decoding
+from ti_loader.formats.refusals import Refusal, RefusalKind, damaged, decoding
 
 
 class TensorFile(Mapping[str, Array]):
@@ -41,7 +41,7 @@ class TensorFile(Mapping[str, Array]):
             raise Refusal(
                 f"holds {str(entry['dtype'])[:20]} values under {key[:80]!r}, not floating-point vectors. Integers "
                 "are usually token ids: use a file with float32, float16, bfloat16 or float8 vectors.",
-                Kind.OTHER,
+                RefusalKind.OTHER,
             )
         if not 0 <= start <= end or end - start != math.prod(shape) * dtype.itemsize:
             raise damaged(f"the shape and the length of {key[:80]!r} disagree")

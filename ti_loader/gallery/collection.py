@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ti_loader.errors import AccessError, BadValueError, NotFoundError
-from ti_loader.formats.refusals import Kind
+from ti_loader.formats.refusals import RefusalKind
 from ti_loader.gallery import pictures
 from ti_loader.gallery.cards import card_of
 from ti_loader.gallery.duplicates import find_duplicates
@@ -57,7 +57,7 @@ class Gallery:
         for index, exhibit in enumerate(self.exhibits):
             if reason := misfit(exhibit.embedding, sockets):
                 fits = f" It fits {', '.join(self._models[index])}." * bool(self._models[index])
-                self._report(index, "Made for another model", Kind.OTHER_MODEL.value, reason + fits)
+                self._report(index, "Made for another model", RefusalKind.OTHER_MODEL.value, reason + fits)
             else:
                 self._planned[index] = painter.plan_for(exhibit, negative=index in negatives)
                 self._models[index] = self._models[index] or [model_name]

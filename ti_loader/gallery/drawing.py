@@ -47,7 +47,7 @@ def check_options(options: Mapping[str, float]) -> None:
 
 
 @dataclass(frozen=True)
-class Brief:
+class DrawingSettings:
     """The settings with which every embedding is drawn.
 
     Attributes:
@@ -88,7 +88,7 @@ class PlannedPicture:
 class Painter:
     """Plans and draws the pictures of one model."""
 
-    def __init__(self, pipe: "DiffusionPipeline", brief: Brief) -> None:
+    def __init__(self, pipe: "DiffusionPipeline", brief: DrawingSettings) -> None:
         self.pipe, self.brief = pipe.with_textual_inversions(), brief
         self.pipe.set_progress_bar_config(disable=True)
         self.slots = require_slots(self.pipe)

@@ -11,11 +11,11 @@ import ftfy
 
 from ti_loader.embedding import Embedding
 from ti_loader.errors import AccessError, BadValueError, NotFoundError, TILoaderError, UnavailableError
-from ti_loader.formats.refusals import Kind
+from ti_loader.formats.refusals import RefusalKind
 from ti_loader.gallery.page import Problem
 from ti_loader.gallery.pictures import shelves_of
 from ti_loader.registry import Registry, Version
-from ti_loader.sources import Item, Skipped, read_sources
+from ti_loader.sources import Skipped, SourceItem, read_sources
 from ti_loader.sources.paths import identity_of, path_below
 from ti_loader.storage import Blob, open_blob
 from ti_loader.threads.parallel import each
@@ -64,7 +64,7 @@ def from_sources(sources: Sequence[str]) -> tuple[list[Exhibit], list[Problem]]:
         try:
             items = read_sources(source).items
         except BadValueError as error:
-            items = [Item(root.location, [], error=error)]
+            items = [SourceItem(root.location, [], error=error)]
         prefix = "".join(f"{part}/" for part in (tail[:-1] if len(sources) == 1 or items[0].named else tail))
         names = {}
         for item in items:
@@ -101,14 +101,14 @@ def problem_of(name: str, location: str, error: Exception) -> Problem:
     return Problem(name, skipped.kind_of(name), str(error).replace(location, name))
 
 
-def _with_side_files(root: Blob, items: Mapping[str, Item]) -> list[Exhibit]:
+def _with_side_files(root: Blob, items: Mapping[str, SourceItem]) -> list[Exhibit]:
     is_folder = any(not item.named for item in items.values())
     stems = {os.path.splitext(item.source)[0] for item in items.values()}
     listing = defaultdict(list)
     for blob in root.files() if is_folder else ():
         listing[blob.location.lower()].append(blob)
 
-    def beside(item: Item, endings: Sequence[str]) -> Blob | None:
+    def beside(item: SourceItem, endings: Sequence[str]) -> Blob | None:
         if is_folder:  # Case plays no part, unless it tells two embeddings apart.
             stem = os.path.splitext(item.source)[0]
             near = ((b, b.location[: -len(end)]) for end in endings for b in listing.get((stem + end).lower(), ()))
@@ -168,7 +168,7 @@ def from_registry(registry: Registry) -> tuple[list[Exhibit], list[Problem]]:
 def _damage(registry: Registry, name: str, error: TILoaderError) -> Problem:
     if isinstance(error, UnavailableError):  # An outage says nothing of a version, and must not replace a good page.
         raise error
-    return Problem(name, Kind.UNREADABLE.value, str(error).replace(registry.location, "the registry"))
+    return Problem(name, RefusalKind.UNREADABLE.value, str(error).replace(registry.location, "the registry"))
 
 
 def _exhibit_of(registry: Registry, version: Version, *, is_latest: bool) -> Exhibit | Problem:

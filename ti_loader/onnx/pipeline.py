@@ -15,8 +15,8 @@ from ti_loader.onnx.running.exported_encoder import output_names
 from ti_loader.onnx.running.window_runner import WindowRunner
 from ti_loader.onnx.stand_in import OnnxStandIn
 from ti_loader.onnx.tensors import usable_device
-from ti_loader.pipeline.models import execution_device
 from ti_loader.pipeline.slots import Slot, make_room, require_slots
+from ti_loader.pipeline.text_encoders import execution_device
 from ti_loader.pipeline.vocabulary import LOCK
 
 

@@ -15,8 +15,8 @@ from ti_loader.onnx.running.exported_encoder import ExportedEncoder
 from ti_loader.onnx.running.window_runner import WindowInput
 from ti_loader.pipeline import explaining, reading, rows
 from ti_loader.pipeline.mixin import TextualInversionLoaderMixin
-from ti_loader.pipeline.models import Encoder, trunk
 from ti_loader.pipeline.slots import Slot, require_slots
+from ti_loader.pipeline.text_encoders import Encoder, trunk
 from ti_loader.pipeline.tokenizer import MultiTokenCLIPTokenizer
 from ti_loader.prompts.calls import Batch
 from ti_loader.prompts.explanation import Explanation

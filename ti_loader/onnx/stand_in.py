@@ -17,7 +17,7 @@ from ti_loader.onnx.names import hidden_state
 from ti_loader.onnx.running.window_runner import WindowInput, WindowRequest, WindowRunner
 from ti_loader.onnx.tensors import windows_of
 from ti_loader.pipeline import patches, rows
-from ti_loader.pipeline.models import Encoder, token_table
+from ti_loader.pipeline.text_encoders import Encoder, token_table
 
 
 class OnnxStandIn(patches.StandIn):

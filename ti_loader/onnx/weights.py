@@ -12,7 +12,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from ti_loader.errors import BadValueError
 from ti_loader.pipeline import changes, patches
-from ti_loader.pipeline.models import Encoder, token_table, trunk
+from ti_loader.pipeline.text_encoders import Encoder, token_table, trunk
 
 HELD_AS = (torch.float32, torch.float16, torch.bfloat16)  # An export has a hash for each of these dtypes.
 _SAMPLE = 16  # How many values of each weight are compared on every call.

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ti_loader.pipeline import patches
-from ti_loader.pipeline.table import is_own_hook
+from ti_loader.pipeline.id_table import is_own_hook
 
 if TYPE_CHECKING:
     from peft.tuners.tuners_utils import BaseTunerLayer

@@ -19,8 +19,8 @@ from ti_loader.embedding import Embedding
 from ti_loader.errors import BadValueError
 from ti_loader.formats.limits import MAX_FILE
 from ti_loader.pipeline import loading, patches
-from ti_loader.pipeline.models import kind_of, unwrapped
 from ti_loader.pipeline.slots import Slot, is_pair, pair, require_slots
+from ti_loader.pipeline.text_encoders import kind_of, unwrapped
 from ti_loader.pipeline.tokenizer import MultiTokenMixin
 from ti_loader.prompts.recipes import recipe_for
 from ti_loader.sources import naming, read_sources

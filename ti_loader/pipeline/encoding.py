@@ -14,10 +14,10 @@ import torch
 from ti_loader.errors import BadValueError
 from ti_loader.pipeline import patches, reading, without_recipe
 from ti_loader.pipeline.lora_scales import lora_scaled, lora_scales_kept
-from ti_loader.pipeline.models import Pipeline, execution_device
 from ti_loader.pipeline.slots import Slot, find_slots
+from ti_loader.pipeline.text_encoders import Pipeline, execution_device
 from ti_loader.prompts import calls
-from ti_loader.prompts.calls import NEGATIVE, POSITIVE, Reader
+from ti_loader.prompts.calls import NEGATIVE, POSITIVE, PromptReader
 from ti_loader.prompts.conditioning import conditioning
 from ti_loader.prompts.recipes import FLUX, Recipe
 
@@ -122,7 +122,7 @@ def _texts_in(arguments: Arguments) -> list[str]:
 
 
 def _encode_by_plan(
-    pipe: Pipeline, slots: Sequence[Slot], readers: Sequence[Reader], arguments: Arguments, given: Sequence[int]
+    pipe: Pipeline, slots: Sequence[Slot], readers: Sequence[PromptReader], arguments: Arguments, given: Sequence[int]
 ) -> dict[str, torch.Tensor]:
     """Plan and encode a call's prompts, and return the tensors under the stock method's argument names.
 
@@ -147,7 +147,7 @@ def _encode_by_plan(
     return tensors
 
 
-def _sides(pipe: Pipeline, readers: Sequence[Reader], arguments: Arguments) -> dict[str, list[list[str]]]:
+def _sides(pipe: Pipeline, readers: Sequence[PromptReader], arguments: Arguments) -> dict[str, list[list[str]]]:
     """For each side that needs encoding, the texts of each encoder. `prompt_2` falls back to `prompt`, and so on."""
     sides, given = {}, arguments["prompt_embeds"]
     count = len(calls.texts_of(arguments["prompt"], "prompt") if given is None else given)

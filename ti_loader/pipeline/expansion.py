@@ -17,7 +17,7 @@ from transformers import BatchEncoding
 
 from ti_loader.errors import BadValueError
 from ti_loader.pipeline import patches
-from ti_loader.pipeline.models import TextTokenizer
+from ti_loader.pipeline.text_encoders import TextTokenizer
 from ti_loader.pipeline.vocabulary import LOCK, Vocabulary, words_of
 from ti_loader.prompts.calls import vectors_lost
 from ti_loader.prompts.lexicon import FIRST_PRIVATE_ID, Entry, Use, split

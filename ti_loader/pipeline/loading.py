@@ -7,15 +7,15 @@ from typing import NamedTuple
 from ti_loader import display
 from ti_loader.embedding import Embedding
 from ti_loader.errors import BadValueError
-from ti_loader.formats.refusals import Kind, UnusableFileError
+from ti_loader.formats.refusals import RefusalKind, UnusableFileError
 from ti_loader.pipeline import rows
+from ti_loader.pipeline.id_table import check_fit, check_plain, is_plain, is_quantised
 from ti_loader.pipeline.slots import Slot, make_room
-from ti_loader.pipeline.table import check_fit, check_plain, is_plain, is_quantised
 from ti_loader.pipeline.vocabulary import LOCK
 from ti_loader.prompts.entries import entries_for
 from ti_loader.prompts.lexicon import Entry, Lexicon, look_up
 from ti_loader.prompts.triggers import key_of
-from ti_loader.sources import Reading, Skipped, warn_of_skipped
+from ti_loader.sources import Skipped, SourceContents, warn_of_skipped
 from ti_loader.sources.selection import NameTaken
 
 
@@ -95,7 +95,7 @@ class _EmbeddingChecker:
         try:
             entries = self.entries[id(embedding)] = entries_for(embedding, self.sockets)
         except BadValueError as error:
-            raise UnusableFileError(str(error), Kind.OTHER_MODEL) from None
+            raise UnusableFileError(str(error), RefusalKind.OTHER_MODEL) from None
         aliases = tuple(alias for alias in embedding.aliases if not self.is_word(key_of(alias)))
         for entry, weight in zip(entries, self.weights, strict=True):
             entry.aliases = aliases
@@ -118,7 +118,7 @@ class _EmbeddingChecker:
 
 
 def checked_entries(
-    slots: Sequence[Slot], reading: Reading, *, replace: bool, shadow: bool, advice: ClashAdvice = BY_SOURCE
+    slots: Sequence[Slot], reading: SourceContents, *, replace: bool, shadow: bool, advice: ClashAdvice = BY_SOURCE
 ) -> tuple[list[list[Entry]], LoadReport]:
     """Check the embeddings that were read, and make each slot's entries for them, without changing the pipeline.
 
@@ -135,7 +135,7 @@ def checked_entries(
     return entries, LoadReport([embedding.trigger for embedding in embeddings], skipped, _renamed(reading, embeddings))
 
 
-def _renamed(reading: Reading, chosen: Sequence[Embedding]) -> dict[str, str]:
+def _renamed(reading: SourceContents, chosen: Sequence[Embedding]) -> dict[str, str]:
     """The file of each embedding that was found in a folder and got a trigger other than its own."""
     own = {item.source: {found.trigger for found in item.embeddings} for item in reading.items if not item.named}
     return {e.trigger: e.source for e in chosen if e.source and e.source in own and e.trigger not in own[e.source]}
@@ -146,7 +146,7 @@ def _vocabulary_name(slots: Sequence[Slot]) -> str:
 
 
 def load(
-    slots: Sequence[Slot], reading: Reading, *, replace: bool, shadow: bool, advice: ClashAdvice = BY_SOURCE
+    slots: Sequence[Slot], reading: SourceContents, *, replace: bool, shadow: bool, advice: ClashAdvice = BY_SOURCE
 ) -> LoadReport:
     """Load embeddings for every pipeline that shares these tokenizers. A tenant's get no rows of the token table."""
     with LOCK:

@@ -18,8 +18,8 @@ from ti_loader.formats import layouts
 from ti_loader.formats.refusals import summary_of
 from ti_loader.pipeline import loading, patches
 from ti_loader.pipeline.changes import is_adapted
-from ti_loader.pipeline.models import Pipeline
 from ti_loader.pipeline.slots import Slot, find_slots, require_slots
+from ti_loader.pipeline.text_encoders import Pipeline
 from ti_loader.pipeline.vocabulary import LOCK
 from ti_loader.prompts.triggers import key_of
 from ti_loader.sources import read_sources
@@ -199,7 +199,7 @@ def _unwrap_all_but(pipe: Pipeline, kept: "Collection[BaseTunerLayer]") -> None:
                 setattr(parent, name, child.get_base_layer())
 
 
-# Loading and unloading the embeddings. `Table.bundled` says which adapters each loaded entry came with.
+# Loading and unloading the embeddings. `IdTable.bundled` says which adapters each loaded entry came with.
 
 
 def _owners(slots: Sequence[Slot], private_id: int) -> set[str]:

@@ -15,7 +15,7 @@ from ti_loader.pipeline.slots import Slot, find_slots, require_slots
 from ti_loader.prompts.explanation import Explanation
 from ti_loader.registry import Registry
 from ti_loader.registry.references import MAX_LOADED
-from ti_loader.sources import Reading, Sources, read_sources
+from ti_loader.sources import SourceContents, Sources, read_sources
 
 if TYPE_CHECKING:
     from boto3 import Session
@@ -281,7 +281,7 @@ class TextualInversionLoaderMixin(DiffusersMethods):
             patches.stand_down(slot.encoder)
 
 
-def _read(slots: Sequence[Slot], sources: Sources, session: "Session | None") -> Reading:
+def _read(slots: Sequence[Slot], sources: Sources, session: "Session | None") -> SourceContents:
     return read_sources(sources, boto3_session=session, two_files=any(slot.role.part == "clip_g" for slot in slots))
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from diffusers.modular_pipelines.modular_pipeline import ModularPipelineBlocks
     from transformers import CLIPTextModel
 
-    from ti_loader.pipeline.models import Encoder, Pipeline, TextTokenizer
+    from ti_loader.pipeline.text_encoders import Encoder, Pipeline, TextTokenizer
 
 LoraSource: TypeAlias = str | os.PathLike[str] | dict[str, torch.Tensor]
 M = TypeVar("M", bound=nn.Module)

@@ -17,8 +17,8 @@ from ti_loader.pipeline.slots import Slot
 from ti_loader.pipeline.vocabulary import ATTRIBUTE, LOCK, Vocabulary
 from ti_loader.prompts.lexicon import Lexicon
 from ti_loader.registry import Registry
-from ti_loader.registry.references import References, tensor_entries
-from ti_loader.sources import Reading
+from ti_loader.registry.references import ReferenceLoader, tensor_entries
+from ti_loader.sources import SourceContents
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ def tenant_of(pipe: T, slots: Sequence[Slot]) -> T:
 
 
 @contextmanager
-def scope(slots: Sequence[Slot], reading: Reading, *, shadow: bool) -> Iterator[LoadReport]:
+def scope(slots: Sequence[Slot], reading: SourceContents, *, shadow: bool) -> Iterator[LoadReport]:
     """Load embeddings for the length of the block, for this thread or task only. They hide loaded ones."""
     entries, report = checked_entries(slots, reading, replace=True, shadow=shadow)
     layers = {slot.vocabulary.lexicon.identity: Lexicon() for slot in slots}
@@ -51,7 +51,7 @@ def scope(slots: Sequence[Slot], reading: Reading, *, shadow: bool) -> Iterator[
 def use_registry(slots: Sequence[Slot], registry: Registry | None, max_loaded: int) -> None:
     """Make these slots look up references such as `<name@3>` in a registry, or stop doing so if it is None."""
     entries_of = partial(tensor_entries, [slot.socket for slot in slots])
-    references = None if registry is None else References(registry, entries_of, max_loaded)
+    references = None if registry is None else ReferenceLoader(registry, entries_of, max_loaded)
     with LOCK:
         for index, slot in enumerate(slots):
             slot.vocabulary.references = (references, index) if references else None

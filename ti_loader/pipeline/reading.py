@@ -7,12 +7,12 @@ import torch
 
 from ti_loader.errors import BadValueError
 from ti_loader.pipeline import changes, expansion, patches
-from ti_loader.pipeline.models import execution_device, trunk
 from ti_loader.pipeline.slots import Slot
+from ti_loader.pipeline.text_encoders import execution_device, trunk
 from ti_loader.pipeline.vocabulary import LOCK
 from ti_loader.prompts import calls
-from ti_loader.prompts.calls import EMPTY, Batch, Reader
-from ti_loader.prompts.conditioning import Encoded
+from ti_loader.prompts.calls import EMPTY, Batch, PromptReader
+from ti_loader.prompts.conditioning import EncodedWindows
 from ti_loader.prompts.lexicon import Use
 from ti_loader.prompts.plan import check_text
 from ti_loader.prompts.recipes import SD
@@ -36,8 +36,8 @@ def readers_for(
     *,
     syntax: Syntax | None = None,
     t5_length: int | None = None,
-) -> list[Reader]:
-    """Find the triggers in these texts, and return a `Reader` with the findings for each slot.
+) -> list[PromptReader]:
+    """Find the triggers in these texts, and return a `PromptReader` with the findings for each slot.
 
     All slots see what was loaded at one moment, and the same version of each registry reference. Those versions are
     recorded in `versions`. The syntax is by default the one that was chosen for the pipeline.
@@ -58,7 +58,7 @@ def readers_for(
             for text, uses in loaded.items()
         }
         length = t5_length if t5_length and slot.role.kind == "t5" else slot.tokenizer.model_max_length
-        readers.append(Reader(slot.role, slot.words, length, syntax, uses, given))
+        readers.append(PromptReader(slot.role, slot.words, length, syntax, uses, given))
     _refuse_partly_loaded([reader for reader in readers if reader.role.kind != "t5"])
     return readers
 
@@ -70,7 +70,7 @@ def _resolved_uses(text: str, syntax: Syntax, loaded: list[Use], slot: Slot, ver
     return located(text, syntax, uses, lambda other: own.resolve(other, own.find(other), words, versions))
 
 
-def _refuse_partly_loaded(readers: Sequence[Reader]) -> None:
+def _refuse_partly_loaded(readers: Sequence[PromptReader]) -> None:
     """Refuse an embedding for two CLIP encoders if only one of them has it.
 
     This happens when a refiner loads or unloads one, because it shares only the base pipeline's second tokenizer.
@@ -102,7 +102,7 @@ def inputs_of(slot: Slot, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.from_numpy(ids), torch.from_numpy(mask)
 
 
-def run(slot: Slot, encoder: Callable[..., EncoderOutput], batch: Batch) -> Encoded:
+def run(slot: Slot, encoder: Callable[..., EncoderOutput], batch: Batch) -> EncodedWindows:
     """Encode each of a batch's windows. `encoder` is the pipeline's own component, which may be compiled."""
     if batch.side != EMPTY or _needs_gradients(slot) or not (weights := changes.fingerprint(slot.encoder)):
         return _run(slot, encoder, batch)
@@ -118,7 +118,9 @@ def run(slot: Slot, encoder: Callable[..., EncoderOutput], batch: Batch) -> Enco
         torch.is_inference_mode_enabled(),
     )
     cache, key = slot.vocabulary.empty_prompt, (batch.left_out, batch.reader.length)
-    result: Encoded = cache.fetched(key, lambda _: (state, _run(slot, encoder, batch)), lambda old: old[0] == state)[1]
+    result: EncodedWindows = cache.fetched(
+        key, lambda _: (state, _run(slot, encoder, batch)), lambda old: old[0] == state
+    )[1]
     return result
 
 
@@ -126,22 +128,22 @@ def _needs_gradients(slot: Slot) -> bool:
     return torch.is_grad_enabled() and any(weight.requires_grad for weight in slot.encoder.parameters())
 
 
-def _run(slot: Slot, encoder: Callable[..., EncoderOutput], batch: Batch) -> Encoded:
+def _run(slot: Slot, encoder: Callable[..., EncoderOutput], batch: Batch) -> EncodedWindows:
     ids, mask = (tensor.to(execution_device(slot.encoder)).split(MAX_BATCH) for tensor in inputs_of(slot, batch))
     parts = [read(slot, encoder, *inputs, batch.left_out) for inputs in zip(ids, mask, strict=True)]
     if len(parts) == 1:
         return parts[0]
-    return Encoded(*(None if own[0] is None else torch.cat(own) for own in zip(*parts, strict=True)))
+    return EncodedWindows(*(None if own[0] is None else torch.cat(own) for own in zip(*parts, strict=True)))
 
 
 def is_masked(slot: Slot) -> bool:
-    """Whether the encoder gets an attention mask. Only the SD 1.x and 2.x pipelines heed `use_attention_mask`."""
-    return slot.recipe is SD and getattr(slot.encoder.config, "use_attention_mask", False)
+    """Whether the encoder gets an attention mask."""
+    return slot.role.is_masked(vars(slot.encoder.config))
 
 
 def read(
     slot: Slot, encoder: Callable[..., EncoderOutput], ids: torch.Tensor, mask: torch.Tensor | None, left_out: int
-) -> Encoded:
+) -> EncodedWindows:
     """Run `[B, S]` ids through an encoder, and return the states and the pooled vector that its role needs.
 
     The states are taken before the last `left_out` layers.
@@ -155,4 +157,4 @@ def read(
         states = output.hidden_states[-1 - left_out] if left_out else output.last_hidden_state
     if role.states == "last" and left_out:
         states = trunk(slot.encoder).final_layer_norm(states)
-    return Encoded(states, getattr(output, role.pooled) if role.pooled else None)
+    return EncodedWindows(states, getattr(output, role.pooled) if role.pooled else None)

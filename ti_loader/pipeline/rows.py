@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from ti_loader.pipeline import patches
-from ti_loader.pipeline.models import Encoder, execution_device, path_to_table, set_token_table, token_table
-from ti_loader.pipeline.table import Table, is_plain
+from ti_loader.pipeline.id_table import IdTable, is_plain
+from ti_loader.pipeline.text_encoders import Encoder, execution_device, path_to_table, set_token_table, token_table
 from ti_loader.pipeline.vocabulary import LOCK
 from ti_loader.prompts.lexicon import Entry
 
@@ -27,7 +27,7 @@ def grow(encoder: Encoder, needed: int, start: int) -> None:
     If offload hooks or an adapter prevent resizing the token table, the ids are given out anyway, with no rows behind
     them.
     """
-    table, module = Table.of(encoder), token_table(encoder)
+    table, module = IdTable.of(encoder), token_table(encoder)
     owned = len(table.rows)
     peak = owned - table.count_free() + needed
     total = SPARE_ROWS if peak <= SPARE_ROWS else max(peak + SPARE_ROWS, owned * 3 // 2)
@@ -52,7 +52,7 @@ def _empty_like(table: torch.Tensor, rows: int) -> torch.Tensor:
 
 def own(encoder: Encoder, ids: Sequence[int]) -> None:
     """Record that these rows are ti_loader's, and hook the encoder to keep them right in its state dict."""
-    table = Table.of(encoder)
+    table = IdTable.of(encoder)
     if ids and not table.rows:
         encoder.register_state_dict_pre_hook(_rewrite_rows)  # type: ignore[no-untyped-call]
         encoder.register_load_state_dict_pre_hook(_keep_own_rows)  # type: ignore[no-untyped-call]
@@ -61,7 +61,7 @@ def own(encoder: Encoder, ids: Sequence[int]) -> None:
 
 def place(encoder: Encoder, entries: Sequence[Entry]) -> None:
     """Give free rows to the entries that have none, and copy every entry's vectors into its rows."""
-    table = Table.of(encoder)
+    table = IdTable.of(encoder)
     for entry in entries:
         entry.table_ids = entry.table_ids or table.take(len(entry.rows))
         table.rows.update(dict.fromkeys(entry.table_ids, entry))
@@ -72,7 +72,7 @@ def place(encoder: Encoder, entries: Sequence[Entry]) -> None:
 
 def release(encoder: Encoder, entries: Sequence[Entry]) -> None:
     """Free the rows that these entries still have, and erase the vectors from them."""
-    table = Table.of(encoder)
+    table = IdTable.of(encoder)
     held = [entry for entry in entries if table.holds(entry)]
     if ids := [row for entry in held for row in entry.table_ids]:
         table.retired.update({entry.private_id: entry for entry in held})
@@ -106,7 +106,7 @@ def _copy(encoder: Encoder, entries: Sequence[Entry]) -> None:
 def read(encoder: Encoder, ids: torch.Tensor) -> torch.Tensor:
     """The `[N, D]` vectors that the encoder would use for `[N]` ids, on the CPU."""
     weight = token_table(encoder).weight
-    places, vectors = Table.of(encoder).look_up(ids, weight)
+    places, vectors = IdTable.of(encoder).look_up(ids, weight)
     if places and len(places) == len(ids):
         return torch.stack(vectors)
     index = torch.tensor(places, dtype=torch.int64)
@@ -116,7 +116,7 @@ def read(encoder: Encoder, ids: torch.Tensor) -> torch.Tensor:
 
 def read_rows(encoder: Encoder, rows: Sequence[int]) -> torch.Tensor:
     """The `[N, D]` vectors that belong in these rows of the token table now, even where a row's id is refused."""
-    table, ids = Table.of(encoder), list(rows)
+    table, ids = IdTable.of(encoder), list(rows)
     for place, row in enumerate(rows):
         if row in table.reused and (entry := table.rows[row]):
             table.lend(entry)
@@ -140,7 +140,7 @@ def _read_table(encoder: Encoder, ids: torch.Tensor) -> torch.Tensor:
 
 def _rewrite_rows(encoder: Encoder, *_: object) -> None:
     """Write every row again before `state_dict` runs. A cast on another thread can lose a write, or round it."""
-    table = Table.of(encoder)
+    table = IdTable.of(encoder)
     if table.rows and is_plain(token_table(encoder).weight):
         with LOCK:
             _erase(encoder, list(table.free))
@@ -149,7 +149,7 @@ def _rewrite_rows(encoder: Encoder, *_: object) -> None:
 
 def _keep_own_rows(encoder: Encoder, state: dict[str, torch.Tensor], prefix: str, *_: object) -> None:
     """Before `load_state_dict`, put ti_loader's present rows into the incoming table, even if that is shorter."""
-    table, weight = Table.of(encoder), token_table(encoder).weight
+    table, weight = IdTable.of(encoder), token_table(encoder).weight
     names = [prefix + name for name, own in encoder.named_parameters(remove_duplicate=False) if own is weight]
     for name in names if table.rows and not weight.is_meta else ():
         given = state.get(name)

@@ -13,7 +13,7 @@ import torch
 
 from ti_loader.errors import BadValueError
 from ti_loader.pipeline import rows
-from ti_loader.pipeline.models import Encoder, TextTokenizer, token_table
+from ti_loader.pipeline.text_encoders import Encoder, TextTokenizer, token_table
 from ti_loader.pipeline.vocabulary import ATTRIBUTE, Vocabulary, is_paired
 from ti_loader.prompts.saved_tokens import STATE_KEY, entries_in
 

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from ti_loader.pipeline import patches, rows, save_checksums
-from ti_loader.pipeline.models import Encoder, set_token_table, token_table
+from ti_loader.pipeline.id_table import IdTable
 from ti_loader.pipeline.slots import Slot, find_slots
-from ti_loader.pipeline.table import Table
+from ti_loader.pipeline.text_encoders import Encoder, set_token_table, token_table
 from ti_loader.pipeline.tokenizer import as_stock
 from ti_loader.pipeline.vocabulary import LOCK
 
@@ -41,7 +41,7 @@ def _with_table(encoder: Encoder, weight: torch.Tensor) -> Encoder:
     for module in twin.modules():
         if "config" in vars(module):
             vars(module)["config"] = config
-    Table.forget(twin)
+    IdTable.forget(twin)
     if type(token_table(encoder)) is nn.Embedding:  # Of an encoder with an adapter, only the adapter is saved.
         plain = nn.Embedding.from_pretrained(weight)
         twin.set_input_embeddings(plain)

@@ -11,8 +11,8 @@ from transformers import CLIPTokenizer, T5Tokenizer
 from ti_loader.embedding import Embedding
 from ti_loader.errors import BadValueError
 from ti_loader.pipeline import patches, rows, save_checksums
-from ti_loader.pipeline.models import Encoder, TextTokenizer, kind_of, token_table, trunk, unwrapped
-from ti_loader.pipeline.table import Table, check_fit
+from ti_loader.pipeline.id_table import IdTable, check_fit
+from ti_loader.pipeline.text_encoders import Encoder, TextTokenizer, kind_of, token_table, trunk, unwrapped
 from ti_loader.pipeline.tokenizer import MultiTokenMixin, adopt
 from ti_loader.pipeline.vocabulary import LOCK, Vocabulary, added_tokens, is_paired, reserve, words_of
 from ti_loader.prompts.lexicon import Entry, new_private_id
@@ -30,7 +30,7 @@ class Slot:
     role: Role
     tokenizer: MultiTokenMixin
     encoder: Encoder
-    table: Table
+    table: IdTable
 
     @property
     def tokenizer_name(self) -> str:
@@ -110,7 +110,7 @@ def is_pair(tokenizer: object, encoder: Encoder) -> TypeGuard[TextTokenizer]:
 def pair(recipe: Recipe, role: Role, tokenizer: TextTokenizer, encoder: Encoder) -> Slot:
     """Pair a tokenizer with an encoder. If it is paired with another one, a copy of it and its embeddings is used."""
     with LOCK:
-        slot = Slot(recipe, role, adopt(tokenizer), encoder, Table.of(encoder))
+        slot = Slot(recipe, role, adopt(tokenizer), encoder, IdTable.of(encoder))
         if slot.vocabulary.table is not slot.table:
             if slot.vocabulary.table is not None:
                 # The copy keeps the lexicons' identities, so the scopes that are open on the original apply to it.

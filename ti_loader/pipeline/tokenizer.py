@@ -15,7 +15,7 @@ from ti_loader.embedding import MAX_VECTORS, checked_trigger
 from ti_loader.errors import BadValueError
 from ti_loader.pipeline import expansion, patches
 from ti_loader.pipeline.expansion import Texts
-from ti_loader.pipeline.models import TextTokenizer
+from ti_loader.pipeline.text_encoders import TextTokenizer
 from ti_loader.pipeline.vocabulary import (
     ATTRIBUTE,
     LOCK,

@@ -7,15 +7,15 @@ from tokenizers import AddedToken
 
 from ti_loader.errors import NotFoundError
 from ti_loader.pipeline import scopes
-from ti_loader.pipeline.models import TextTokenizer
-from ti_loader.pipeline.table import Table
+from ti_loader.pipeline.id_table import IdTable
+from ti_loader.pipeline.text_encoders import TextTokenizer
 from ti_loader.prompts import lexicon
-from ti_loader.prompts.conditioning import Encoded
+from ti_loader.prompts.conditioning import EncodedWindows
 from ti_loader.prompts.lexicon import Entry, Lexicon, Use
 from ti_loader.prompts.syntax import NO_SYNTAX, Syntax
-from ti_loader.prompts.words import RESERVED, Words, reserved_token
+from ti_loader.prompts.words import Words, reserved_token, unreserved_tokens
 from ti_loader.registry import Version
-from ti_loader.registry.references import References
+from ti_loader.registry.references import ReferenceLoader
 from ti_loader.threads.locks import fork_safe_lock
 from ti_loader.threads.recent import Recent
 
@@ -42,7 +42,7 @@ class Vocabulary:
     Attributes:
         lexicon: The entries that were loaded through this tokenizer.
         parent: For a tenant's tokenizer, the vocabulary that it adds to. A tenant's entries get no rows of the table.
-        table: The `Table` of the encoder that the tokenizer is paired with.
+        table: The `IdTable` of the encoder that the tokenizer is paired with.
         references: The entries loaded from the registry, and the index of this tokenizer's slot among them.
         has_parents_registry: Whether references are looked up through the parent instead.
         syntax: How its pipelines read weights and other markup in prompts.
@@ -55,11 +55,11 @@ class Vocabulary:
 
     def __init__(self, parent: "Vocabulary | None" = None) -> None:
         self.lexicon, self.parent = Lexicon(), parent
-        self.table: Table | None = parent.table if parent else None
-        self.references: tuple[References, int] | None = None
+        self.table: IdTable | None = parent.table if parent else None
+        self.references: tuple[ReferenceLoader, int] | None = None
         self.has_parents_registry = parent is not None
         self.syntax: Syntax = parent.syntax if parent else NO_SYNTAX
-        self.empty_prompt: Recent[tuple[object, Encoded]] = parent.empty_prompt if parent else Recent(4)
+        self.empty_prompt: Recent[tuple[object, EncodedWindows]] = parent.empty_prompt if parent else Recent(4)
         self.placeholders: dict[int, Entry] = {}
         self.saved_note: dict[str, Any] = {}
         self.cache: _TokenCache | None = None
@@ -155,11 +155,10 @@ def _cached(tokenizer: TextTokenizer) -> _TokenCache:
     settings = backend, tokenizer.pad_token, tokenizer.split_special_tokens
     if cache is None or cache.settings != settings:
         with LOCK:
-            every = backend.get_added_tokens_decoder()
-            added = {i: token for i, token in every.items() if not token.content.startswith(RESERVED)}
-            read = {i: token for i, token in added.items() if not (token.special and tokenizer.split_special_tokens)}
+            added = unreserved_tokens(backend)
             frame = {"start": tokenizer.bos_token_id, "end": tokenizer.eos_token_id, "pad": tokenizer.pad_token_id}
-            cache = root.cache = _TokenCache(settings, added, Words(backend, read, **frame))
+            words = Words(backend, added, **frame, split_special=tokenizer.split_special_tokens)
+            cache = root.cache = _TokenCache(settings, added, words)
     return cache
 
 

@@ -12,14 +12,14 @@ from ti_loader.pipeline import expansion, per_request
 from ti_loader.pipeline.slots import Slot
 from ti_loader.pipeline.vocabulary import Vocabulary
 from ti_loader.prompts import calls
-from ti_loader.prompts.calls import Reader
+from ti_loader.prompts.calls import PromptReader
 from ti_loader.prompts.lexicon import Use, new_private_id, split
 
 T = TypeVar("T")
 
 
 def prepare_call(
-    pipe: T, slots: Sequence[Slot], readers: Sequence[Reader], arguments: dict[str, Any]
+    pipe: T, slots: Sequence[Slot], readers: Sequence[PromptReader], arguments: dict[str, Any]
 ) -> tuple[T, dict[str, Any]]:
     """Return the pipeline and the arguments to give to the stock method. Refuse a text that the method would cut."""
     if readers[0].syntax.tool:

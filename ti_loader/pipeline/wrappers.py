@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from ti_loader.pipeline import encoding, loras, patches, saving
 from ti_loader.pipeline.diffusers_methods import DiffusersMethods
-from ti_loader.pipeline.models import Pipeline
 from ti_loader.pipeline.slots import find_slots
+from ti_loader.pipeline.text_encoders import Pipeline
 
 R = TypeVar("R")
 # A `__call__` with these arguments, such as Flux's, encodes the two sides in separate calls of `encode_prompt`.

@@ -19,7 +19,7 @@ POSITIVE, NEGATIVE = "", "negative_"  # The two sides of a call, as prefixes of 
 EMPTY = "empty"  # A third side that holds only the empty prompt, from which ComfyUI's weights are measured.
 
 
-class Reader(NamedTuple):
+class PromptReader(NamedTuple):
     """How one text encoder reads the prompts of a call: its tokenizer, its syntax and the triggers that it finds.
 
     Attributes:
@@ -76,7 +76,7 @@ class Batch:
     """
 
     side: str
-    reader: Reader
+    reader: PromptReader
     plans: Sequence[Plan]
     windows: Sequence[Window]
     order: Sequence[Sequence[int]]
@@ -125,7 +125,7 @@ def check_clip_skip(clip_skip: object, layers: Mapping[Role, int]) -> None:
 
 def plan_call(
     recipe: Recipe,
-    readers: Sequence[Reader],
+    readers: Sequence[PromptReader],
     sides: Mapping[str, Sequence[Sequence[str]]],
     *,
     clip_skip: int | None = None,
@@ -165,7 +165,7 @@ def plan_call(
     return Call([*batches, *empty.values()], count)
 
 
-def plan_together(recipe: Recipe, readers: Sequence[Reader], texts: Sequence[str]) -> list[Plan]:
+def plan_together(recipe: Recipe, readers: Sequence[PromptReader], texts: Sequence[str]) -> list[Plan]:
     """Plan one prompt for each reader, given the text that each of them reads.
 
     SDXL's two tokenizers can cut one text into different numbers of windows. The plan with fewer gets empty windows at
@@ -180,7 +180,7 @@ def plan_together(recipe: Recipe, readers: Sequence[Reader], texts: Sequence[str
     return padded
 
 
-def refuse_loss(readers: Sequence[Reader], plans: Sequence[Plan]) -> None:
+def refuse_loss(readers: Sequence[PromptReader], plans: Sequence[Plan]) -> None:
     """For a model with one window, refuse a prompt if a vector does not fit or no encoder reads all of a text."""
     pairs = list(zip(readers, plans, strict=True))
     for reader, plan in pairs:
@@ -236,7 +236,7 @@ def common_count(counts: set[int], given: Sequence[int], length: int) -> int:
     return count
 
 
-def _batch(side: str, reader: Reader, plans: Sequence[Plan], count: int, clip_skip: int | None) -> Batch:
+def _batch(side: str, reader: PromptReader, plans: Sequence[Plan], count: int, clip_skip: int | None) -> Batch:
     indexes: dict[Window, int] = {}
     order = [
         [indexes.setdefault(window, len(indexes)) for window in plan.windows[:count]]

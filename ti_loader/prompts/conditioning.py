@@ -12,14 +12,14 @@ from ti_loader.prompts.recipes import Role
 from ti_loader.prompts.weighting import Array, weighted
 
 
-class Encoded(NamedTuple):
+class EncodedWindows(NamedTuple):
     """An encoder's `[B, S, D]` states and `[B, D]` pooled vector. Each is None if the recipe does not read it."""
 
     states: Any
     pooled: Any
 
 
-def joined(parts: Sequence[tuple[Role, Encoded]], xp: ModuleType) -> Encoded:
+def joined(parts: Sequence[tuple[Role, EncodedWindows]], xp: ModuleType) -> EncodedWindows:
     """Join the results of a recipe's encoders."""
     clip = [part.states for role, part in parts if role.states and role.kind != "t5"]
     t5 = [part.states for role, part in parts if role.states and role.kind == "t5"]
@@ -29,18 +29,18 @@ def joined(parts: Sequence[tuple[Role, Encoded]], xp: ModuleType) -> Encoded:
         clip.append(xp.zeros((*shape, missing), dtype=clip[0].dtype, device=clip[0].device))
     sequences = [_concatenated(clip, -1, xp)] if clip else []
     pooled = [part.pooled for role, part in parts if role.pooled]
-    return Encoded(_concatenated(sequences + t5, 1, xp), _concatenated(pooled, -1, xp) if pooled else None)
+    return EncodedWindows(_concatenated(sequences + t5, 1, xp), _concatenated(pooled, -1, xp) if pooled else None)
 
 
-def conditioning(call: Call, results: Sequence[Encoded], xp: ModuleType) -> dict[str, Any]:
+def conditioning(call: Call, results: Sequence[EncodedWindows], xp: ModuleType) -> dict[str, Any]:
     """Build diffusers' arguments, such as `prompt_embeds`, from the encoder's output for each batch of a call."""
-    sides: dict[str, list[tuple[Role, Encoded]]] = {}
+    sides: dict[str, list[tuple[Role, EncodedWindows]]] = {}
     pairs = list(zip(call.batches, results, strict=True))
     empty = {(batch.reader.role, batch.left_out): result.states for batch, result in pairs if batch.side == EMPTY}
     for batch, (states, pooled) in (pair for pair in pairs if pair[0].side != EMPTY):
         if batch.weighted_rows:
             states = weighted(batch, states, empty.get((batch.reader.role, batch.left_out)), xp)
-        sides.setdefault(batch.side, []).append((batch.reader.role, _by_prompt(batch, Encoded(states, pooled))))
+        sides.setdefault(batch.side, []).append((batch.reader.role, _by_prompt(batch, EncodedWindows(states, pooled))))
     arguments = {}
     for side, parts in sides.items():
         arguments[f"{side}prompt_embeds"], pooled = joined(parts, xp)
@@ -49,12 +49,12 @@ def conditioning(call: Call, results: Sequence[Encoded], xp: ModuleType) -> dict
     return arguments
 
 
-def _by_prompt(batch: Batch, result: Encoded) -> Encoded:
+def _by_prompt(batch: Batch, result: EncodedWindows) -> EncodedWindows:
     """Put each prompt's windows end to end. Its pooled vector is that of its first window."""
     states, pooled = result
     if states is not None:
         states = states[[index for row in batch.order for index in row]].reshape(len(batch.order), -1, states.shape[-1])
-    return Encoded(states, None if pooled is None else pooled[[row[0] for row in batch.order]])
+    return EncodedWindows(states, None if pooled is None else pooled[[row[0] for row in batch.order]])
 
 
 def _concatenated(arrays: Sequence[Array], axis: int, xp: ModuleType) -> Array:

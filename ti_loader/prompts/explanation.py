@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from ti_loader.errors import BadValueError
-from ti_loader.prompts.calls import Reader, plan_together, refuse_loss
+from ti_loader.prompts.calls import PromptReader, plan_together, refuse_loss
 from ti_loader.prompts.plan import Plan
 from ti_loader.prompts.recipes import Recipe
 
@@ -145,7 +145,7 @@ def _html(part: Stretch) -> str:
     return f'<span style="background: rgba({colour}, {depth:.2f})">{text}<sub>{part.weight:.3g}</sub></span>'
 
 
-def explain(recipe: Recipe, readers: Sequence[Reader], prompt: str, *, cuts_plain_text: bool) -> Explanation:
+def explain(recipe: Recipe, readers: Sequence[PromptReader], prompt: str, *, cuts_plain_text: bool) -> Explanation:
     """Plan a prompt and describe the result.
 
     `cuts_plain_text` says that a prompt with no trigger and no syntax goes to diffusers, which cuts it to one window.
@@ -194,7 +194,7 @@ def _fired(plan: Plan) -> tuple[Firing, ...]:
     return tuple(fired)
 
 
-def _stretches(plan: Plan, reader: Reader) -> tuple[tuple[Stretch, ...], ...]:
+def _stretches(plan: Plan, reader: PromptReader) -> tuple[tuple[Stretch, ...], ...]:
     triggers = {token: use.entry.trigger for use in plan.uses for token in use.ids}
     return tuple(
         tuple(

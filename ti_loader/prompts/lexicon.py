@@ -105,7 +105,7 @@ class Lexicon:
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
         self.others: dict[str, dict[Entry, Sequence[int]]] = {}
-        self.index = triggers.Index()
+        self.index = triggers.TriggerIndex()
         self.identity = object()
 
     def add(self, entry: Entry) -> None:

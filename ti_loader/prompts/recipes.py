@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from ti_loader.errors import BadValueError
 
 Part = Literal["clip_l", "clip_g", "t5"]
-Kind = Literal["clip", "projected clip", "t5"]
+EncoderKind = Literal["clip", "projected clip", "t5"]
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,17 @@ class Role:
 
     part: Part
     suffix: str
-    kind: Kind
+    kind: EncoderKind
     states: Literal["last", "penultimate"] | None = None
     pooled: Literal["pooler_output", "text_embeds"] | None = None
 
     @property
     def name(self) -> str:
         return f"text_encoder{self.suffix}"
+
+    def is_masked(self, config: Mapping[str, object]) -> bool:
+        """Whether padding is hidden from attention. Only SD 1.x and 2.x heed the encoder's `use_attention_mask`."""
+        return self in SD.roles and bool(config.get("use_attention_mask"))
 
     def layers_left_out(self, clip_skip: int | None) -> int:
         """Return how many of the encoder's last layers are skipped when its states are read."""
@@ -74,7 +78,7 @@ UNKNOWN = "unknown"
 _CLIP_WIDTHS = (768, 1024, 1280)
 
 
-def recipe_for(kinds: dict[str, Kind], *, has_others: bool = False) -> Recipe:
+def recipe_for(kinds: dict[str, EncoderKind], *, has_others: bool = False) -> Recipe:
     """Return the recipe for a pipeline whose encoders have these kinds, by suffix.
 
     If they match no family, the recipe is called `UNKNOWN`, and its roles read no states. `has_others` says that the

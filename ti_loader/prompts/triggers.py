@@ -38,7 +38,7 @@ def key_of(text: str) -> str:
     return "".join(_atoms(text.strip())[1])
 
 
-class Index:
+class TriggerIndex:
     """Records, for each atom that begins a trigger, the lengths in atoms of the triggers that begin with it."""
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class Index:
             del self.lengths[atoms[0]]
 
 
-def candidates(text: str, indexes: Sequence[Index]) -> Iterator[tuple[int, int, str]]:
+def candidates(text: str, indexes: Sequence[TriggerIndex]) -> Iterator[tuple[int, int, str]]:
     """Yield `(start, end, key)` for each stretch of `text` that could be an indexed trigger."""
     written, read = _atoms(text)
     offsets: list[int] = []

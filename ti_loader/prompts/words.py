@@ -22,6 +22,12 @@ def reserved_token(token_id: int) -> str:
     return f"{RESERVED}{token_id}>"
 
 
+def unreserved_tokens(backend: Tokenizer) -> dict[int, AddedToken]:
+    """Return a tokenizer's added tokens by id, without those that ti_loader reserves."""
+    every = backend.get_added_tokens_decoder()
+    return {i: token for i, token in every.items() if not token.content.startswith(RESERVED)}
+
+
 class Words:
     """A tokenizer that knows no trigger, pads nothing and cuts nothing, so that threads can share it with no lock.
 
@@ -31,11 +37,20 @@ class Words:
         start: The id that begins a window, or None for T5.
         end: The id that ends a window's tokens.
         pad: The id that fills the rest.
+        split_special: Whether a special token that is typed in a prompt is read as plain text.
     """
 
     def __init__(
-        self, backend: Tokenizer, added: Mapping[int, AddedToken], *, start: int | None, end: int, pad: int
+        self,
+        backend: Tokenizer,
+        added: Mapping[int, AddedToken],
+        *,
+        start: int | None,
+        end: int,
+        pad: int,
+        split_special: bool,
     ) -> None:
+        added = {i: token for i, token in added.items() if not (token.special and split_special)}
         self.start, self.end, self.pad = () if start is None else (start,), end, pad
         self._added_keys = {token.content.lower() for token in added.values()}
         self._added_names = {i: f"{token.content}</w>" for i, token in added.items()}

@@ -18,7 +18,7 @@ from ti_loader.registry.reader import CorruptedError, stored_blob
 from ti_loader.registry.record import ChangeStamp, Record, VersionFacts, checked_note
 from ti_loader.registry.values import PublishReport, Version
 from ti_loader.registry.writer import RecordWriter, put
-from ti_loader.sources import Reading, Sources, read_sources, warn_of_skipped
+from ti_loader.sources import SourceContents, Sources, read_sources, warn_of_skipped
 from ti_loader.storage.base import Store
 from ti_loader.storage.memory import DataBlob, is_data
 from ti_loader.threads.parallel import each
@@ -36,7 +36,7 @@ class PendingVersion:
     facts: VersionFacts
 
 
-def read(source: Sources, name: str | None, session: "Session | None") -> Reading:
+def read(source: Sources, name: str | None, session: "Session | None") -> SourceContents:
     """Read what a source holds. If the caller gives a name, the source must be one embedding."""
     if name is None:
         return read_sources(source, boto3_session=session)
@@ -54,7 +54,7 @@ def read(source: Sources, name: str | None, session: "Session | None") -> Readin
 def publish(
     writer: RecordWriter,
     namespace: str | None,
-    reading: Reading,
+    reading: SourceContents,
     name: str | None,
     description: str | None,
     note: str | None,

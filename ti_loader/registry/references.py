@@ -20,7 +20,7 @@ from ti_loader.threads.parallel import each
 from ti_loader.threads.recent import Recent
 
 MAX_LOADED = 256
-Loaded = tuple[Version, list[Entry]]  # A version, with an entry for each encoder.
+LoadedVersion = tuple[Version, list[Entry]]  # A version, with an entry for each encoder.
 Place = tuple[int, int, str]  # Where a reference starts and ends in a text, and what is inside its brackets.
 
 
@@ -51,7 +51,7 @@ def tensor_entries(sockets: Sequence[Socket], version: Version, data: bytes) -> 
     return entries
 
 
-class References:
+class ReferenceLoader:
     """Loads the versions that references stand for, and keeps the most recently used in memory as entries.
 
     The entries go into no token table, and a copy or a pickle of this object holds none of them. A purge removes them.
@@ -72,7 +72,7 @@ class References:
         self.registry, self._entries_of = registry, entries_of
         self._loaded: Recent[list[Entry]] = Recent(max_loaded)
 
-    def namespace(self, name: str) -> "References":
+    def namespace(self, name: str) -> "ReferenceLoader":
         """Return the same kind of object for one namespace. It shares this one's loaded versions and their limit."""
         own = copy.copy(self)
         own.registry = self.registry.namespace(name)
@@ -100,7 +100,7 @@ class References:
         """Return the time of `time.monotonic` at which reads that begin now must end."""
         return reader_of(self.registry)[0].records.deadline()
 
-    def at_hand(self, reference: str, version: Version | None = None, *, any_age: bool = False) -> Loaded | None:
+    def at_hand(self, reference: str, version: Version | None = None, *, any_age: bool = False) -> LoadedVersion | None:
         """Return what `load` would, or None if that needs a request or the disk.
 
         With `any_age`, an old record counts too. It is the one that `load` would use during an outage.
@@ -110,7 +110,9 @@ class References:
         entries = version and self._loaded.get(version_key(version))
         return (version, entries) if version and entries else None
 
-    def load(self, reference: str, until: float, version: Version | None = None, *, suggest: bool = True) -> Loaded:
+    def load(
+        self, reference: str, until: float, version: Version | None = None, *, suggest: bool = True
+    ) -> LoadedVersion:
         """Resolve a reference, unless `version` is given, and return the version with its entries."""
         if version:
             return version, self._entries(version, until)

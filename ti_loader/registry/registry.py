@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from boto3 import Session
 
     from ti_loader.embedding import Embedding
-    from ti_loader.sources import Reading, Sources
+    from ti_loader.sources import SourceContents, Sources
 
 
 class Registry:
@@ -209,7 +209,7 @@ class Registry:
 
     def _publish(
         self, source: "Sources", name: str | None, description: str | None, note: str | None
-    ) -> tuple["Reading", PublishReport]:
+    ) -> tuple["SourceContents", PublishReport]:
         from ti_loader.registry import publishing
 
         reading = publishing.read(source, name, self._session)

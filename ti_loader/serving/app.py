@@ -15,8 +15,8 @@ from ti_loader.onnx.running.conditioner import Conditioner
 from ti_loader.serving import metrics, protocol
 from ti_loader.serving.encode_handler import Caller, EncodeHandler
 from ti_loader.serving.keys import ApiKeys
-from ti_loader.serving.protocol import Refusal
-from ti_loader.serving.settings import Settings
+from ti_loader.serving.protocol import HttpRefusal
+from ti_loader.serving.settings import ServerSettings
 
 _BATCH = b"x-batch-size"
 _METHODS = {protocol.PATH: ("POST",), "/health": ("GET", "HEAD"), "/metrics": ("GET", "HEAD")}
@@ -62,7 +62,7 @@ class App:
         is_stopping: Whether the worker takes no new connections any more. Each reply then closes its connection.
     """
 
-    def __init__(self, settings: Settings, keys: ApiKeys, export: ExportFolder, conditioner: Conditioner) -> None:
+    def __init__(self, settings: ServerSettings, keys: ApiKeys, export: ExportFolder, conditioner: Conditioner) -> None:
         self._keys, self.metrics, self.is_stopping = keys, metrics.Metrics(settings.registry), False
         self.handler = EncodeHandler(settings, export, conditioner, self.metrics)
 
@@ -71,9 +71,9 @@ class App:
         try:
             namespace = None if path == "/health" else self._keys.namespace_for(headers)
             if path not in _METHODS:
-                raise Refusal(404, f"There is no such route. The routes are {', '.join(_METHODS)}.")
+                raise HttpRefusal(404, f"There is no such route. The routes are {', '.join(_METHODS)}.")
             if scope["method"] not in _METHODS[path]:
-                raise Refusal(405, f"{path} takes {_METHODS[path][0]}.")
+                raise HttpRefusal(405, f"{path} takes {_METHODS[path][0]}.")
             if path != protocol.PATH:
                 await self._send(send, self._health() if path == "/health" else self._report())
             elif (body := await _body_of(headers, receive)) is not None:
@@ -88,7 +88,7 @@ class App:
 
     def _health(self) -> Reply:
         if self.handler.batcher.failure or self.is_stopping:
-            raise Refusal(503, "The server is stopping.")
+            raise HttpRefusal(503, "The server is stopping.")
         return Reply(200, b"text/plain; charset=utf-8", b"ok")
 
     def _report(self) -> Reply:
@@ -119,15 +119,15 @@ async def _body_of(headers: Mapping[bytes, bytes], receive: Receive) -> bytes | 
         body += message["body"]
         if len(body) <= protocol.MAX_BODY and not message["more_body"]:
             return bytes(body)
-    raise Refusal(413, f"A request has at most {protocol.MAX_BODY:,} bytes. Send fewer prompts.")
+    raise HttpRefusal(413, f"A request has at most {protocol.MAX_BODY:,} bytes. Send fewer prompts.")
 
 
 def _refusal(error: Exception) -> Reply:
     """Turn an exception into a JSON reply. An unexpected one is logged, and its text is kept from the caller."""
     if isinstance(error, TILoaderError):
-        error = Refusal(protocol.status_of(error), str(error))
-    elif not isinstance(error, Refusal):
+        error = HttpRefusal(protocol.status_of(error), str(error))
+    elif not isinstance(error, HttpRefusal):
         _log.error("A request could not be answered.", exc_info=error)
-        error = Refusal(500, "This request could not be answered. The server's log has the cause.")
+        error = HttpRefusal(500, "This request could not be answered. The server's log has the cause.")
     body = json.dumps({"detail": error.message}).encode()
     return Reply(error.status, b"application/json", body, _HEADERS_BY_STATUS.get(error.status, ()))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ti_loader.onnx.running.conditioner import CallOutputs, Conditioner, PreparedCall
 from ti_loader.serving.limits import FairQueue
 from ti_loader.serving.metrics import Metrics
-from ti_loader.serving.protocol import MAX_WINDOWS, QUEUE_SECONDS, Refusal, gone
+from ti_loader.serving.protocol import MAX_WINDOWS, QUEUE_SECONDS, HttpRefusal, gone
 from ti_loader.threads import background
 
 STUCK_SECONDS = 300  # Several times what the largest batch takes on two cores.
@@ -38,7 +38,7 @@ class _QueuedCall(NamedTuple):
     done: asyncio.Future[BatchedOutputs]
 
 
-_Outcome = tuple[_QueuedCall, BatchedOutputs | Refusal]
+_Outcome = tuple[_QueuedCall, BatchedOutputs | HttpRefusal]
 
 
 class Batcher:
@@ -62,7 +62,7 @@ class Batcher:
     def encode(
         self, prepared: PreparedCall, tenant: str | None, is_gone: Callable[[], bool]
     ) -> asyncio.Future[BatchedOutputs]:
-        """Queue a call and return its future, which may raise a `Refusal`. It is dropped if `is_gone()`."""
+        """Queue a call and return its future, which may raise a `HttpRefusal`. It is dropped if `is_gone()`."""
         if self.failure:
             raise _failed()
         loop = asyncio.get_running_loop()
@@ -84,7 +84,7 @@ class Batcher:
             _settle([(waiting, _failed()) for waiting in running + queued])
         late = f"No encoder took the request within {QUEUE_SECONDS} seconds."
         _settle([(waiting, gone()) for waiting in queued if waiting.is_gone()])
-        _settle([(waiting, Refusal(504, late)) for waiting in queued if now > waiting.since + QUEUE_SECONDS])
+        _settle([(waiting, HttpRefusal(504, late)) for waiting in queued if now > waiting.since + QUEUE_SECONDS])
 
     def _work(self, loop: asyncio.AbstractEventLoop) -> None:
         with suppress(RuntimeError):  # The loop has closed, because the server has stopped.
@@ -116,7 +116,7 @@ class Batcher:
         if self.failure:
             return [(waiting, _failed()) for waiting in batch]
         if len(batch) == 1:
-            return [(batch[0], Refusal(500, "This request could not be encoded. The server's log has the cause."))]
+            return [(batch[0], HttpRefusal(500, "This request could not be encoded. The server's log has the cause."))]
         # The encoders work, so one call is to blame, and it fails alone.
         return [outcome for waiting in batch for outcome in self._outcomes([waiting])]
 
@@ -134,8 +134,8 @@ class Batcher:
             self.failure = str(error) or type(error).__name__
 
 
-def _failed() -> Refusal:
-    return Refusal(503, "This server's encoder has failed, and the server is stopping. Try again.")
+def _failed() -> HttpRefusal:
+    return HttpRefusal(503, "This server's encoder has failed, and the server is stopping. Try again.")
 
 
 def _settle(outcomes: Sequence[_Outcome]) -> None:
@@ -143,7 +143,7 @@ def _settle(outcomes: Sequence[_Outcome]) -> None:
     for waiting, outcome in outcomes:
         if waiting.done.done():
             continue
-        if isinstance(outcome, Refusal):
+        if isinstance(outcome, HttpRefusal):
             waiting.done.set_exception(outcome)
         else:
             waiting.done.set_result(outcome)

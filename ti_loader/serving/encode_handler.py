@@ -10,14 +10,14 @@ import safetensors.numpy
 
 from ti_loader.onnx.folder import ExportFolder
 from ti_loader.onnx.running.conditioner import Conditioner
-from ti_loader.registry.references import Loaded
+from ti_loader.registry.references import LoadedVersion
 from ti_loader.serving import protocol
 from ti_loader.serving.batching import Batcher
 from ti_loader.serving.fetching import EmbeddingFetcher
 from ti_loader.serving.limits import Budget, QueueLimit
 from ti_loader.serving.metrics import Metrics
 from ti_loader.serving.reading import ParsedRequest, RequestReader
-from ti_loader.serving.settings import Settings
+from ti_loader.serving.settings import ServerSettings
 from ti_loader.threads.background import in_thread
 
 LONG_BODY = 1024  # A body with more bytes can take so long to read that the event loop must not do it.
@@ -39,7 +39,9 @@ class EncodeHandler:
     sent. Large replies have a budget of their own, and so cannot hold up the usual ones.
     """
 
-    def __init__(self, settings: Settings, export: ExportFolder, conditioner: Conditioner, metrics: Metrics) -> None:
+    def __init__(
+        self, settings: ServerSettings, export: ExportFolder, conditioner: Conditioner, metrics: Metrics
+    ) -> None:
         self._conditioner, self._metrics = conditioner, metrics
         self._reader = RequestReader(export, conditioner, settings.syntax)
         self._fetcher = EmbeddingFetcher(settings, list(conditioner.encoders.values()), metrics)
@@ -77,7 +79,7 @@ class EncodeHandler:
         finally:
             memory.give_back(taken)
 
-    async def _read(self, body: bytes, caller: Caller, known: Mapping[str, Loaded]) -> ParsedRequest:
+    async def _read(self, body: bytes, caller: Caller, known: Mapping[str, LoadedVersion]) -> ParsedRequest:
         """Read a short body at once. Long ones take turns on a thread, so that they do not block the event loop."""
         namespace = caller.namespace
         read = partial(self._reader.read, body, namespace, self._fetcher.references(namespace), known)

@@ -11,12 +11,12 @@ from functools import lru_cache, partial
 
 from ti_loader.errors import NotFoundError, TILoaderError
 from ti_loader.onnx.running.exported_encoder import ExportedEncoder
-from ti_loader.registry.references import Loaded, References
+from ti_loader.registry.references import LoadedVersion, ReferenceLoader
 from ti_loader.serving import protocol
 from ti_loader.serving.limits import QueueLimit
 from ti_loader.serving.metrics import Metrics
-from ti_loader.serving.protocol import Refusal
-from ti_loader.serving.settings import Settings
+from ti_loader.serving.protocol import HttpRefusal
+from ti_loader.serving.settings import ServerSettings
 from ti_loader.serving.vocabulary import array_entries
 from ti_loader.threads.background import in_thread
 from ti_loader.threads.recent import Recent
@@ -39,20 +39,20 @@ class EmbeddingFetcher:
     queue. Those that have an old answer to fall back on wait for a second at most, and have a separate limit again.
     """
 
-    def __init__(self, settings: Settings, encoders: Sequence[ExportedEncoder], metrics: Metrics) -> None:
-        self._root = References(settings.registry, partial(array_entries, encoders), MAX_LOADED)
-        self._namespaces: Recent[References] = Recent(MAX_NAMESPACES)
+    def __init__(self, settings: ServerSettings, encoders: Sequence[ExportedEncoder], metrics: Metrics) -> None:
+        self._root = ReferenceLoader(settings.registry, partial(array_entries, encoders), MAX_LOADED)
+        self._namespaces: Recent[ReferenceLoader] = Recent(MAX_NAMESPACES)
         self._metrics = metrics
         self._for_cached, self._for_new = QueueLimit(settings, metrics), QueueLimit(settings, metrics)
 
-    def references(self, namespace: str | None) -> References:
+    def references(self, namespace: str | None) -> ReferenceLoader:
         """The registry's references as this namespace sees them. None is the root."""
         if namespace is None:
             return self._root
         return self._namespaces.fetched(namespace, lambda _: self._root.namespace(namespace))
 
-    async def fetch(self, namespace: str | None, names: Sequence[str]) -> dict[str, Loaded]:
-        """Load these references under one deadline. The first that fails raises a `Refusal` and ends the rest."""
+    async def fetch(self, namespace: str | None, names: Sequence[str]) -> dict[str, LoadedVersion]:
+        """Load these references under one deadline. The first that fails raises a `HttpRefusal` and ends the rest."""
         references, left = self.references(namespace), list(reversed(names))
         until, loaded = references.deadline(), {}
 
@@ -71,7 +71,7 @@ class EmbeddingFetcher:
         return loaded
 
 
-def _load(references: References, name: str, until: float) -> Loaded:
+def _load(references: ReferenceLoader, name: str, until: float) -> LoadedVersion:
     try:
         return references.load(name, until, suggest=False)
     except TILoaderError as error:
@@ -79,7 +79,7 @@ def _load(references: References, name: str, until: float) -> Loaded:
             raise
         if not isinstance(error, NotFoundError):  # A denial can look like a missing name.
             _log_once(str(error), minute=time.monotonic() // 60)
-        raise Refusal(status, f"<{name}> {_MESSAGES[status]}") from error
+        raise HttpRefusal(status, f"<{name}> {_MESSAGES[status]}") from error
 
 
 @lru_cache(maxsize=256)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ti_loader.errors import BadValueError, TILoaderError
 from ti_loader.registry.names import checked_namespace
-from ti_loader.serving.protocol import KEY_HEADER, Refusal
+from ti_loader.serving.protocol import KEY_HEADER, HttpRefusal
 
 _DIGEST = re.compile("[0-9a-f]{64}")
 _EXAMPLE = '{"<SHA-256 of a key, in hex>": "acme"}'
@@ -45,7 +45,7 @@ class ApiKeys:
         for key in (headers.get(KEY_HEADER.lower().encode()), token.strip() if scheme.lower() == b"bearer" else None):
             if key and ((digest := _digest(key)) in self._namespaces or digest == self._operator):
                 return self._namespaces.get(digest)
-        raise Refusal(
+        raise HttpRefusal(
             401, f"The API key is missing or wrong. Send it in the header {KEY_HEADER}, or as a Bearer token."
         )
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 from ti_loader.serving.metrics import Metrics
-from ti_loader.serving.protocol import QUEUE_SECONDS, Refusal
-from ti_loader.serving.settings import Settings
+from ti_loader.serving.protocol import QUEUE_SECONDS, HttpRefusal
+from ti_loader.serving.settings import ServerSettings
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ class QueueLimit:
     So one tenant can take half of the places, two can take a third each, and some are always left for the next.
     """
 
-    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, settings: ServerSettings, metrics: Metrics) -> None:
         self._count, self._is_shared, self._gauge = settings.max_queue, bool(settings.keys), metrics.queue_length
         self._taken = 0
         self._held: Counter[str | None] = Counter()
@@ -30,9 +30,9 @@ class QueueLimit:
         """Hold a place until the block ends, or raise a 503 if the tenant may not have one."""
         free = self._count - self._taken
         if not free:
-            raise Refusal(503, f"{self._taken} requests are waiting already. Try again shortly.")
+            raise HttpRefusal(503, f"{self._taken} requests are waiting already. Try again shortly.")
         if self._is_shared and self._held[tenant] >= free:
-            raise Refusal(503, f"{self._held[tenant]} of your requests are waiting already. Try again shortly.")
+            raise HttpRefusal(503, f"{self._held[tenant]} of your requests are waiting already. Try again shortly.")
         self._change(tenant, 1)
         try:
             yield
@@ -94,7 +94,7 @@ class Budget:
         self._queue.add(tenant, (turn, size))
         await asyncio.wait([turn], timeout=QUEUE_SECONDS)
         if turn.cancel():
-            raise Refusal(504, f"The server had no room for the request within {QUEUE_SECONDS} seconds. Try again.")
+            raise HttpRefusal(504, f"The server had no room for the request within {QUEUE_SECONDS} seconds. Try again.")
 
     def give_back(self, size: int) -> None:
         """Return what was taken, and wake the requests that can now go on."""

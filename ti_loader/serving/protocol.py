@@ -22,7 +22,7 @@ _ERRORS: dict[int, type[TILoaderError]] = {
 }
 
 
-class Refusal(Exception):
+class HttpRefusal(Exception):
     """An answer other than 200. Its message goes to the caller, so it names nothing of the server or other callers."""
 
     def __init__(self, status: int, message: str) -> None:
@@ -30,9 +30,9 @@ class Refusal(Exception):
         self.status, self.message = status, message
 
 
-def gone() -> Refusal:
+def gone() -> HttpRefusal:
     """Return the refusal for a request whose caller has hung up. Nobody reads it, but the metrics count it."""
-    return Refusal(499, "The connection has closed.")
+    return HttpRefusal(499, "The connection has closed.")
 
 
 def status_of(error: TILoaderError) -> int:

@@ -9,10 +9,10 @@ from ti_loader.errors import BadValueError
 from ti_loader.onnx.folder import ExportFolder
 from ti_loader.onnx.running.conditioner import Conditioner, PreparedCall
 from ti_loader.prompts import lexicon
-from ti_loader.prompts.calls import Reader
+from ti_loader.prompts.calls import PromptReader
 from ti_loader.prompts.lexicon import Entry, Use
 from ti_loader.prompts.syntax import located, syntax_named
-from ti_loader.registry.references import Loaded, References, unclaimed, with_references
+from ti_loader.registry.references import LoadedVersion, ReferenceLoader, unclaimed, with_references
 from ti_loader.serving.protocol import MAX_TRIGGERS, MAX_WINDOWS
 from ti_loader.serving.vocabulary import ExportedVocabulary, windows_of
 
@@ -30,7 +30,7 @@ class ParsedRequest(NamedTuple):
     """
 
     prepared: PreparedCall | None
-    loaded: dict[str, Loaded]
+    loaded: dict[str, LoadedVersion]
     missing: list[str]
 
 
@@ -42,7 +42,7 @@ class RequestReader:
         self._vocabularies = {role: ExportedVocabulary(export, own) for role, own in conditioner.encoders.items()}
 
     def read(
-        self, body: bytes, namespace: str | None, references: References, known: Mapping[str, Loaded]
+        self, body: bytes, namespace: str | None, references: ReferenceLoader, known: Mapping[str, LoadedVersion]
     ) -> ParsedRequest:
         """Read a body, or raise `BadValueError`. `known` has the references that were resolved for it already."""
         fields, conditioner = _parsed(body), self._conditioner
@@ -56,7 +56,7 @@ class RequestReader:
             find = partial(finder.find, vocabulary, index)
             uses = {text: located(text, syntax, find(syntax.unescaped(text)), find) for text in dict.fromkeys(texts)}
             _check_triggers(sum(map(len, uses.values())))
-            readers.append(Reader(role, vocabulary.words, vocabulary.length, syntax, uses, {}, MAX_WINDOWS))
+            readers.append(PromptReader(role, vocabulary.words, vocabulary.length, syntax, uses, {}, MAX_WINDOWS))
         if finder.missing:
             return ParsedRequest(None, finder.loaded, finder.missing)
         call = conditioner.plan(readers, sides, fields.get("clip_skip"), MAX_WINDOWS)
@@ -66,7 +66,7 @@ class RequestReader:
 class _TriggerFinder:
     """Finds the triggers in one request's texts. A reference stands for the same version in all of them."""
 
-    def __init__(self, references: References, known: Mapping[str, Loaded]) -> None:
+    def __init__(self, references: ReferenceLoader, known: Mapping[str, LoadedVersion]) -> None:
         self._references, self.loaded = references, dict(known)
         self.missing: list[str] = []
 

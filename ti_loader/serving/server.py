@@ -19,7 +19,7 @@ from ti_loader.errors import BadValueError, TILoaderError, needs_extra
 from ti_loader.onnx.folder import ExportFolder
 from ti_loader.serving import protocol
 from ti_loader.serving.keys import ApiKeys
-from ti_loader.serving.settings import METRICS_VARIABLE, STOP_SECONDS, Settings
+from ti_loader.serving.settings import METRICS_VARIABLE, STOP_SECONDS, ServerSettings
 
 with needs_extra("serve"):
     from ti_loader.onnx.running.conditioner import recipe_of
@@ -31,7 +31,7 @@ _KILL_SECONDS = STOP_SECONDS + 4  # After this, a worker that was told to stop i
 _log = logging.getLogger(__name__)
 
 
-def serve(settings: Settings) -> None:
+def serve(settings: ServerSettings) -> None:
     """Serve until interrupted or terminated. Raises `TILoaderError` if it cannot start, or once a worker has failed."""
     if ApiKeys(settings.keys, os.environ.get(protocol.KEY_VARIABLE)).is_open and settings.host not in LOOPBACK:
         raise BadValueError(
@@ -80,7 +80,7 @@ def _announce(listener: socket.socket) -> None:
     _log.info("Serving on %s port %d.", *listener.getsockname()[:2])
 
 
-def _supervise(settings: Settings, export: ExportFolder, listener: socket.socket) -> None:
+def _supervise(settings: ServerSettings, export: ExportFolder, listener: socket.socket) -> None:
     """Run a process for each worker. They share the socket, and each has its own queue and caches."""
     context, children, pipes = multiprocessing.get_context("spawn"), [], []
     with tempfile.TemporaryDirectory(prefix="ti_loader_metrics_") as folder:
@@ -135,7 +135,11 @@ def _stop(children: Sequence[BaseProcess]) -> None:
 
 
 def _child(
-    settings: Settings, export: ExportFolder, device: str, listener: socket.socket, pipe: "Connection[object, object]"
+    settings: ServerSettings,
+    export: ExportFolder,
+    device: str,
+    listener: socket.socket,
+    pipe: "Connection[object, object]",
 ) -> None:
     """Run one worker in a process of its own. It tells the parent through the pipe that it is ready, or its error."""
 

@@ -10,7 +10,7 @@ METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"  # The folder through which severa
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     """The command's options. `workers` is the number of processes for each GPU, or for the CPU if `gpus` is 0."""
 
     folder: Path

@@ -21,9 +21,9 @@ from ti_loader.prompts.calls import Batch
 from ti_loader.prompts.entries import widths_of
 from ti_loader.prompts.lexicon import FIRST_PRIVATE_ID, MAX_ROWS, Entry, Lexicon
 from ti_loader.prompts.recipes import fit
-from ti_loader.prompts.words import RESERVED, Words
+from ti_loader.prompts.words import Words, unreserved_tokens
 from ti_loader.registry import Version
-from ti_loader.registry.files import embedding_of
+from ti_loader.registry.decoding import embedding_of
 
 
 class ExportedVocabulary:
@@ -40,7 +40,7 @@ class ExportedVocabulary:
         tokenizer, settings = (export.read(f"{folder}/{name}") for name in TOKENIZER_FILES)
         try:
             backend, config = Tokenizer.from_buffer(tokenizer), json.loads(settings)
-            every = backend.get_added_tokens_decoder()
+            every = unreserved_tokens(backend)
             special = {token.content: number for number, token in every.items()}
             start, end, pad = (special[config[f"{name}_token"]] for name in ("bos", "eos", "pad"))
         except Exception as error:  # The tokenizers library raises plain exceptions.
@@ -50,14 +50,9 @@ class ExportedVocabulary:
         for entry in saved_tokens.entries_in(backend, note) if note else ():
             self.lexicon.add(entry)
             ours.update(entry.table_ids)
-        added = {
-            number: token
-            for number, token in every.items()
-            if number not in ours
-            and not token.content.startswith(RESERVED)
-            and not (token.special and config.get("split_special_tokens"))
-        }
-        self.words = Words(backend, added, start=start, end=end, pad=pad)
+        added = {number: token for number, token in every.items() if number not in ours}
+        split_special = bool(config.get("split_special_tokens"))
+        self.words = Words(backend, added, start=start, end=end, pad=pad, split_special=split_special)
         self.length = min(config.get("model_max_length", encoder.runner.length), encoder.runner.length)
 
 

@@ -18,14 +18,14 @@ from ti_loader.serving import protocol
 from ti_loader.serving.app import App
 from ti_loader.serving.connections import HttpConnection
 from ti_loader.serving.keys import ApiKeys
-from ti_loader.serving.settings import STOP_SECONDS, Settings
+from ti_loader.serving.settings import STOP_SECONDS, ServerSettings
 
 IDLE_SECONDS = 75  # Longer than a load balancer's usual 60, so that it is the one to close a connection.
 LAST_CALL_SECONDS = 1  # How long open connections may still bring a request, once the worker is stopping.
 
 
 def work(
-    settings: Settings, export: ExportFolder, device: str, listener: socket.socket, wait: Callable[[], object]
+    settings: ServerSettings, export: ExportFolder, device: str, listener: socket.socket, wait: Callable[[], object]
 ) -> None:
     """Serve on a bound socket. `wait` is called once the worker is ready, before it listens."""
     keys = ApiKeys(settings.keys, os.environ.get(protocol.KEY_VARIABLE))

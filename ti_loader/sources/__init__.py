@@ -11,7 +11,7 @@ from ti_loader.embedding import Embedding, Vectors, changed, checked_trigger
 from ti_loader.errors import AccessError, BadValueError, NotFoundError
 from ti_loader.formats.limits import MAX_FILE
 from ti_loader.sources import naming
-from ti_loader.sources.selection import Item, Reading, Skipped, warn_of_skipped
+from ti_loader.sources.selection import Skipped, SourceContents, SourceItem, warn_of_skipped
 from ti_loader.storage import Blob, open_blob
 from ti_loader.storage.base import MissingOrForbiddenError
 from ti_loader.storage.memory import DataBlob, is_data
@@ -20,7 +20,16 @@ from ti_loader.threads.parallel import each
 if TYPE_CHECKING:
     from boto3 import Session
 
-__all__ = ["Item", "Reading", "Skipped", "Source", "Sources", "read_embeddings", "read_sources", "warn_of_skipped"]
+__all__ = [
+    "Skipped",
+    "Source",
+    "SourceContents",
+    "SourceItem",
+    "Sources",
+    "read_embeddings",
+    "read_sources",
+    "warn_of_skipped",
+]
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | ArrayOrTensor | Embedding
 Sources: TypeAlias = Source | Iterable[Source] | Mapping[str, Source | Iterable[Source] | Vectors]
@@ -49,16 +58,16 @@ def read_embeddings(source: Sources, *, boto3_session: "Session | None" = None) 
     return embeddings
 
 
-def read_sources(sources: Sources, *, boto3_session: "Session | None" = None, two_files: bool = True) -> Reading:
+def read_sources(sources: Sources, *, boto3_session: "Session | None" = None, two_files: bool = True) -> SourceContents:
     """Read everything that the caller named. With `two_files`, look for the second half of an SDXL file."""
     requests = [(trigger, _opened(source, boto3_session)) for trigger, source in _requests(sources)]
     remote = any(isinstance(source, Blob) and source.remote for _, source in requests)
     results = each(lambda request: _read(*request, two_files), requests, label="Reading", threads=remote)
-    items: list[Item] = []
-    groups: dict[str, list[Item]] = {}
+    items: list[SourceItem] = []
+    groups: dict[str, list[SourceItem]] = {}
     for (trigger, _), found in zip(requests, results, strict=True):
         (items if trigger is None else groups.setdefault(trigger, [])).extend(found)
-    return Reading(_with_halves_joined(items) + [_under(name, group) for name, group in groups.items()])
+    return SourceContents(_with_halves_joined(items) + [_under(name, group) for name, group in groups.items()])
 
 
 def _opened(source: object, session: "Session | None") -> object:
@@ -86,17 +95,17 @@ def _requests(sources: object) -> list[tuple[str | None, object]]:
     return [(None, source) for source in sources]
 
 
-def _read(trigger: str | None, source: object, two_files: bool) -> list[Item]:
+def _read(trigger: str | None, source: object, two_files: bool) -> list[SourceItem]:
     if isinstance(source, Blob):
         try:
             embeddings = _read_file(source, trigger=trigger)
         except NotFoundError as missing:
             return _read_folder(source, missing)
-        return [Item(source.location, _with_second_half(source, embeddings) if two_files else embeddings)]
+        return [SourceItem(source.location, _with_second_half(source, embeddings) if two_files else embeddings)]
     if isinstance(source, Embedding):
-        return [Item(source.source or source.trigger, [source])]
+        return [SourceItem(source.source or source.trigger, [source])]
     if trigger is not None and (is_array_or_tensor(source) or isinstance(source, list | tuple | Mapping)):
-        return [Item("the tensor", [Embedding(trigger, source)])]
+        return [SourceItem("the tensor", [Embedding(trigger, source)])]
     if is_array_or_tensor(source):
         raise BadValueError("A bare tensor has no trigger. Load it as {'<trigger>': tensor}.")
     raise BadValueError(
@@ -121,12 +130,13 @@ def _with_second_half(blob: Blob, first: list[Embedding]) -> list[Embedding]:
         return first
 
 
-def _read_folder(folder: Blob, missing: NotFoundError) -> list[Item]:
-    def read(blob: Blob) -> Item:
+def _read_folder(folder: Blob, missing: NotFoundError) -> list[SourceItem]:
+    def read(blob: Blob) -> SourceItem:
         try:
-            return Item(blob.location, _read_file(blob, named=False), named=False)
+            return SourceItem(blob.location, _read_file(blob, named=False), named=False)
         except (BadValueError, NotFoundError, AccessError) as error:
-            return Item(blob.location, [], named=False, error=copy.copy(error))  # Its traceback holds the file's bytes.
+            # The error's traceback holds the file's bytes, and a copy has no traceback.
+            return SourceItem(blob.location, [], named=False, error=copy.copy(error))
 
     try:
         blobs = [blob for blob in folder.files() if formats.is_candidate(blob.name)]
@@ -140,7 +150,7 @@ def _read_folder(folder: Blob, missing: NotFoundError) -> list[Item]:
     return [item for item in items if item.embeddings or item.error]
 
 
-def _with_halves_joined(items: list[Item]) -> list[Item]:
+def _with_halves_joined(items: list[SourceItem]) -> list[SourceItem]:
     """Join each pair of files that are the two halves of one SDXL embedding. The second is left empty."""
     by_source = {item.source: item for item in items if "learned_embeds" in item.source}
     for source, first in by_source.items():
@@ -154,13 +164,13 @@ def _with_halves_joined(items: list[Item]) -> list[Item]:
     return items
 
 
-def _under(trigger: str, items: list[Item]) -> Item:
+def _under(trigger: str, items: list[SourceItem]) -> SourceItem:
     """What `{trigger: source}` holds, under that trigger. A folder stands for the one embedding in it."""
     source = items[0].source
     if len(items) == 1 and items[0].named:
-        return Item(source, naming.renamed(items[0].embeddings, trigger, source))
-    embeddings, skipped = Reading(_with_halves_joined(items)).select(lambda *_: None, rename=False)
+        return SourceItem(source, naming.renamed(items[0].embeddings, trigger, source))
+    embeddings, skipped = SourceContents(_with_halves_joined(items)).select(lambda *_: None, rename=False)
     if not embeddings:
         raise BadValueError(next(iter(skipped.values())))
     warn_of_skipped(skipped)
-    return Item(source, naming.renamed(embeddings, trigger, os.path.dirname(source)))
+    return SourceItem(source, naming.renamed(embeddings, trigger, os.path.dirname(source)))

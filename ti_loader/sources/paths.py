@@ -2,11 +2,11 @@
 
 import os
 
-from ti_loader.sources.selection import Item
+from ti_loader.sources.selection import SourceItem
 from ti_loader.storage import open_blob
 
 
-def path_below(source: str, item: Item) -> str:
+def path_below(source: str, item: SourceItem) -> str:
     """Where a file lies in the folder that was named, with forward slashes. A file that was named has only its name."""
     blob = open_blob(source)
     return blob.name if item.named else item.source.removeprefix(blob.location).replace(os.sep, "/").lstrip("/")

@@ -6,7 +6,7 @@ from pathlib import Path
 from ti_loader import formats
 from ti_loader.embedding import Embedding, changed
 from ti_loader.errors import BadValueError
-from ti_loader.storage.folder import local_path, write_file
+from ti_loader.storage.folder import local_path, refuse_other_contents, write_file
 
 
 def save(embedding: Embedding, location: str | os.PathLike[str], *, force: bool) -> Path:
@@ -14,8 +14,8 @@ def save(embedding: Embedding, location: str | os.PathLike[str], *, force: bool)
     if path.suffix.lower() != ".safetensors":
         raise BadValueError(f"{path} does not name a safetensors file. Name it {path.stem}.safetensors.")
     data = formats.write(changed(embedding, metadata={_text(k): _text(v) for k, v in embedding.metadata.items()}))
-    if path.exists() and not force and (path.stat().st_size != len(data) or path.read_bytes() != data):
-        raise BadValueError(f"{path} exists, with other contents. Choose another name, or pass force=True.")
+    if not force:
+        refuse_other_contents(path, data)
     write_file(path, data)
     return path
 

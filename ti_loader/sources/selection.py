@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ti_loader.embedding import Embedding, changed
 from ti_loader.errors import AccessError, BadValueError, NotFoundError
-from ti_loader.formats.refusals import Kind, UnusableFileError
+from ti_loader.formats.refusals import RefusalKind, UnusableFileError
 from ti_loader.prompts.triggers import key_of
 
 _SHOWN = 3  # How many files of each kind the warning lists.
@@ -16,7 +16,7 @@ Check = Callable[[Embedding, bool], object]
 
 
 @dataclass
-class Item:
+class SourceItem:
     """What one file or value holds. One that the caller `named` must load; one from a folder may be skipped."""
 
     source: str
@@ -37,14 +37,14 @@ class Skipped(dict[str, str]):
 
     def __init__(self, *reasons: Mapping[str, str]) -> None:
         super().__init__(*reasons)
-        self._kinds: dict[str, Kind] = {}
+        self._kinds: dict[str, RefusalKind] = {}
 
     def add(self, source: str, error: Exception) -> None:
-        usual = Kind.UNREADABLE if isinstance(error, NotFoundError | AccessError) else Kind.OTHER
+        usual = RefusalKind.UNREADABLE if isinstance(error, NotFoundError | AccessError) else RefusalKind.OTHER
         self[source], self._kinds[source] = str(error), error.kind if isinstance(error, UnusableFileError) else usual
 
     def kind_of(self, source: str) -> str:
-        return self._kinds.get(source, Kind.OTHER).value
+        return self._kinds.get(source, RefusalKind.OTHER).value
 
     @property
     def counts(self) -> dict[str, int]:
@@ -67,15 +67,15 @@ class NameTaken(UnusableFileError):
     """An embedding would load, but its trigger is another embedding's or, with `is_word`, a vocabulary word."""
 
     def __init__(self, message: str, *, is_word: bool = False) -> None:
-        super().__init__(message, Kind.NAME_TAKEN)
+        super().__init__(message, RefusalKind.NAME_TAKEN)
         self.is_word = is_word
 
 
 @dataclass
-class Reading:
+class SourceContents:
     """All that was read from a call's sources, before clashes between triggers are settled."""
 
-    items: list[Item] = field(default_factory=list)
+    items: list[SourceItem] = field(default_factory=list)
 
     def select(
         self,
@@ -127,7 +127,7 @@ class _Chooser:
         self._of_item: dict[str, Embedding] = {}
         self._aliases: list[Container[str]] = []
 
-    def take(self, item: Item, admit: Check) -> None:
+    def take(self, item: SourceItem, admit: Check) -> None:
         self._of_item = {}
         for embedding in item.embeddings:
             admit(embedding, item.named)

@@ -34,7 +34,8 @@ def checked_path(text: str) -> str:
         raise BadValueError(f"The path {text!r:.260} is not valid Unicode. Check how it was read.") from None
     # Linux limits the bytes of a name, while macOS and Windows limit its characters.
     measured, unit = (encoded.decode("latin-1"), "bytes") if sys.platform == "linux" else (path, "characters")
-    if len(measured) > MAX_PATH or any(len(name) > MAX_NAME for name in Path(measured).parts):
+    has_long_name = len(measured) > MAX_NAME and any(len(name) > MAX_NAME for name in Path(measured).parts)
+    if has_long_name or len(measured) > MAX_PATH:
         raise BadValueError(
             f"The path {text!r:.260} is too long. The name of a file or folder can have {MAX_NAME} {unit}, and a "
             f"whole path {MAX_PATH:,}. Give a shorter one."
@@ -97,6 +98,13 @@ def refusals(action: str, path: object) -> Iterator[None]:
         raise
     except OSError as error:
         raise _refusal(error, action, path) from error
+
+
+def refuse_other_contents(path: Path, data: bytes) -> None:
+    """Refuse to go on if writing `data` would replace a file that holds something else."""
+    with refusals("write", path):
+        if path.exists() and (path.stat().st_size != len(data) or path.read_bytes() != data):
+            raise BadValueError(f"{path} exists, with other contents. Choose another name, or pass force=True.")
 
 
 def flush_folder(path: Path) -> None:

@@ -20,7 +20,7 @@ CACHED_PICTURES = 4096  # Their latents take 0.5 GB when the pictures have 512 p
 VALIDATION_EXAMPLES = 8
 
 
-class Batches:
+class BatchSource:
     """The source of a run's batches. It caches the VAE's result for each picture."""
 
     def __init__(self, dataset: ImageTextDataset, model: TextualInversionModel, settings: Settings) -> None:

@@ -90,7 +90,7 @@ class ImageTextDataset(Dataset[Batch]):
 
     def _faults(self, caption: str) -> list[str]:
         """What is wrong with a caption. Threads must not call this, because `tokens` sets Python's random state."""
-        faults, index = [], triggers.Index()
+        faults, index = [], triggers.TriggerIndex()
         index.count(key := triggers.key_of(self.trigger), 1)
         if all(found != key for _, _, found in triggers.candidates(caption, [index])):
             faults.append(f"lacks the trigger. Add {self.trigger} to it.")

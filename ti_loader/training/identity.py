@@ -12,8 +12,8 @@ import torch
 
 from ti_loader.embedding import Embedding
 from ti_loader.errors import BadValueError
-from ti_loader.pipeline.models import token_table
 from ti_loader.pipeline.slots import Slot, require_slots
+from ti_loader.pipeline.text_encoders import token_table
 from ti_loader.training.checkpoint import Checkpoint
 from ti_loader.training.stepper import Stepper
 

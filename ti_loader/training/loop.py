@@ -14,7 +14,7 @@ from ti_loader.embedding import Embedding
 from ti_loader.errors import BadValueError, TILoaderError
 from ti_loader.pipeline.mixin import attach
 from ti_loader.training import identity, provenance, reports
-from ti_loader.training.batches import Batches
+from ti_loader.training.batches import BatchSource
 from ti_loader.training.checkpoint import Checkpoint
 from ti_loader.training.dataset import ImageTextDataset
 from ti_loader.training.folder import RunFolder
@@ -98,7 +98,7 @@ def train(
         pipe, trigger, vectors=settings.vectors, init=start, gradient_checkpointing=settings.gradient_checkpointing
     )
     try:
-        stepper = Stepper(Batches(_dataset(model, data, settings, boto3_session), model, settings), accelerator)
+        stepper = Stepper(BatchSource(_dataset(model, data, settings, boto3_session), model, settings), accelerator)
         state = _resumed(stepper, _from_main(stored), identity.identity_of(stepper, start), run)
         _make_steps(stepper, state, run, provenance.facts_of(stepper, start))
         model.sync()

@@ -1,13 +1,15 @@
 """Opens and reads the files of a dataset, both in the main process and in a DataLoader's workers."""
 
 from multiprocessing.context import get_spawning_popen
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 from ti_loader.errors import BadValueError
 from ti_loader.storage import Blob, open_blob
 
 if TYPE_CHECKING:
     from boto3 import Session
+
+    from ti_loader.storage.s3_clients import SessionSettings
 
 
 def contents(blob: Blob, limit: int) -> bytes:
@@ -25,7 +27,7 @@ class _PickledSession(TypedDict, total=False):
 
     session: None  # There was no session.
     keys: tuple[str, str, str | None, str]  # The access key, the secret key, the token and the region.
-    settings: dict[str, Any]  # The keyword arguments of `s3_clients.session_with`.
+    settings: "SessionSettings"
 
 
 class FileOpener:

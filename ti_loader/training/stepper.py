@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 import torch
 from accelerate import Accelerator
 
-from ti_loader.training.batches import Batches
+from ti_loader.training.batches import BatchSource
 from ti_loader.training.kernels import arithmetic
 
 
@@ -17,7 +17,7 @@ class Stepper:
     send the frozen weights too.
     """
 
-    def __init__(self, batches: Batches, accelerator: Accelerator) -> None:
+    def __init__(self, batches: BatchSource, accelerator: Accelerator) -> None:
         self.batches, self.model, self.settings = batches, batches.model, batches.settings
         self.accelerator = accelerator
         self._device = self.model.vectors[0].device.type

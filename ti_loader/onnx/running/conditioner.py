@@ -18,7 +18,17 @@ from ti_loader.onnx.running.devices import Device
 from ti_loader.onnx.running.exported_encoder import ExportedEncoder
 from ti_loader.onnx.running.session import Arrays
 from ti_loader.onnx.running.window_runner import WindowInput, WindowRequest, WindowRunner
-from ti_loader.prompts.calls import EMPTY, NEGATIVE, POSITIVE, Batch, Call, Reader, check_clip_skip, plan_call, texts_of
+from ti_loader.prompts.calls import (
+    EMPTY,
+    NEGATIVE,
+    POSITIVE,
+    Batch,
+    Call,
+    PromptReader,
+    check_clip_skip,
+    plan_call,
+    texts_of,
+)
 from ti_loader.prompts.conditioning import conditioning
 from ti_loader.prompts.recipes import REFINER, SD, SDXL, Recipe
 
@@ -79,7 +89,7 @@ class Conditioner:
 
     def plan(
         self,
-        readers: Sequence[Reader],
+        readers: Sequence[PromptReader],
         sides: Mapping[str, Sequence[str]],
         clip_skip: int | None,
         max_windows: float = math.inf,

@@ -13,7 +13,7 @@ from ti_loader.arrays import Array
 from ti_loader.errors import TILoaderError
 from ti_loader.onnx.names import CONFIG_FILE, DATA_FILE, LEARNED, hidden_state
 from ti_loader.onnx.running.window_runner import WindowRunner
-from ti_loader.prompts.conditioning import Encoded
+from ti_loader.prompts.conditioning import EncodedWindows
 from ti_loader.prompts.recipes import Role, Socket
 
 
@@ -48,7 +48,7 @@ class ExportedEncoder:
             place = runner.export.path / runner.name
             raise TILoaderError(f"The export in {place} is damaged ({error}). Export again.") from error
         # Of the recipes only SD's heeds this setting, and only SD's reads the last layer.
-        self.masked = role.states == "last" and bool(self.config.get("use_attention_mask"))
+        self.masked = role.is_masked(self.config)
         runner.open_only_session(self.names(role.layers_left_out(None)), weights, masked=self.masked)
 
     @property
@@ -60,12 +60,12 @@ class ExportedEncoder:
         """The outputs to ask the graph for, if the states skip the last `left_out` layers."""
         return output_names(self.role, self.layers, left_out)
 
-    def encoded(self, outputs: Sequence[Sequence[Array]], left_out: int) -> Encoded:
+    def encoded(self, outputs: Sequence[Sequence[Array]], left_out: int) -> EncodedWindows:
         """Stack the outputs of several windows into new arrays."""
         states, *pooled = (np.array(own) for own in zip(*outputs, strict=True))
         if self.role.states == "last" and left_out:
             states = self._final_norm(states)
-        return Encoded(states, pooled[0] if pooled else None)
+        return EncodedWindows(states, pooled[0] if pooled else None)
 
     def _final_norm(self, states: Array) -> Array:
         """With `clip_skip`, SD passes an earlier layer's states through the last normalisation."""

@@ -21,7 +21,7 @@ from ti_loader.onnx.writing.graph import FUSED, GraphBuilder
 from ti_loader.pipeline import changes
 
 
-class Reference(NamedTuple):
+class ExpectedOutputs(NamedTuple):
     """Some inputs, and what the PyTorch model of the named class gave for them, under the graph's names."""
 
     class_name: str
@@ -46,7 +46,7 @@ def plain_pytorch() -> Iterator[None]:
         yield
 
 
-def run_reference(model: nn.Module, inputs: dict[str, torch.Tensor]) -> Reference:
+def run_reference(model: nn.Module, inputs: dict[str, torch.Tensor]) -> ExpectedOutputs:
     """Run the model. A projection model does not return its pooled vector, so a hook takes that from the inner one."""
     inner = getattr(model, "text_model", None) or getattr(model, "vision_model", None)
     found: dict[str, torch.Tensor] = {}
@@ -58,10 +58,12 @@ def run_reference(model: nn.Module, inputs: dict[str, torch.Tensor]) -> Referenc
             f"This {type(model).__name__} gives NaN or infinity in PyTorch, so nothing was written. Check its weights, "
             "its LoRAs and the loaded embeddings."
         )
-    return Reference(type(model).__name__, inputs, found)
+    return ExpectedOutputs(type(model).__name__, inputs, found)
 
 
-def write_checked(folder: Path, dtype: str, build: Callable[[GraphBuilder], None], reference: Reference) -> ModelRecord:
+def write_checked(
+    folder: Path, dtype: str, build: Callable[[GraphBuilder], None], reference: ExpectedOutputs
+) -> ModelRecord:
     """Write the graph that `build` makes. Raises if it is further from the reference than its dtype's bound."""
     with (folder / DATA_FILE).open("wb") as data:
         graph = GraphBuilder(data, dtype)

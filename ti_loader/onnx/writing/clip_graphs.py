@@ -11,7 +11,7 @@ from ti_loader.onnx.names import LEARNED, MODEL_FILE, PRECISE, hidden_state
 from ti_loader.onnx.writing.graph import GraphBuilder
 from ti_loader.onnx.writing.layers import Calibration, norm, stack
 from ti_loader.onnx.writing.products import affine
-from ti_loader.pipeline.models import Encoder, token_table, trunk
+from ti_loader.pipeline.text_encoders import Encoder, token_table, trunk
 
 VisionModel = CLIPVisionModel | CLIPVisionModelWithProjection
 

@@ -18,11 +18,11 @@ from ti_loader.onnx.manifest import ModelRecord
 from ti_loader.onnx.names import LEARNED, PRECISE, PROBE_FILE
 from ti_loader.onnx.running.window_runner import sampled
 from ti_loader.onnx.writing import clip_graphs, int8
-from ti_loader.onnx.writing.checking import Reference, run_reference, write_checked
+from ti_loader.onnx.writing.checking import ExpectedOutputs, run_reference, write_checked
 from ti_loader.pipeline import patches
-from ti_loader.pipeline.models import trunk
+from ti_loader.pipeline.id_table import IdTable
 from ti_loader.pipeline.slots import Slot
-from ti_loader.pipeline.table import Table
+from ti_loader.pipeline.text_encoders import trunk
 
 _PROMPTS = [
     "a photo of a red car on a wet street at night, neon signs, shallow depth of field, 35 mm",
@@ -37,7 +37,7 @@ def write_encoder(slot: Slot, rows: torch.Tensor, folder: Path, dtype: str) -> M
     if len(rows) > base:
         check_range(rows[base:].abs().max().item(), dtype)
     hashes = {str(held): weights.digest(twin, base, held) for held in weights.HELD_AS}
-    Table.forget(twin)
+    IdTable.forget(twin)
     trunk(twin).embeddings.token_embedding = nn.Embedding.from_pretrained(rows)
     longest = int8.LONGEST * rows[:base].norm(dim=1).median().item() if dtype == "int8" else None
     ids = _probe_ids(slot, rows, base, longest)
@@ -71,7 +71,7 @@ def _probe_ids(slot: Slot, rows: torch.Tensor, base: int, longest: float | None)
     return torch.from_numpy(framed).clamp(max=len(rows) - 1)  # A token that was added may have no row here.
 
 
-def _write_probe(path: Path, reference: Reference, rows: torch.Tensor, base: int) -> None:
+def _write_probe(path: Path, reference: ExpectedOutputs, rows: torch.Tensor, base: int) -> None:
     """Save the reference's first prompt. It carries its own learned vectors, and its ids name each of them in turn."""
     ids = reference.inputs["input_ids"][:1].clone()
     is_learned = ids >= base

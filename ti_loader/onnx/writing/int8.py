@@ -17,7 +17,7 @@ from torch import nn
 
 from ti_loader.onnx.writing.graph import GraphBuilder
 from ti_loader.onnx.writing.products import Product
-from ti_loader.pipeline.models import Encoder, token_table
+from ti_loader.pipeline.text_encoders import Encoder, token_table
 
 MAX_SHARE = 16  # About one channel in this many may be an outlier.
 OUTLIER = 1.5  # A channel is one if its root mean square is this many times that of the largest of the rest.

@@ -9,17 +9,17 @@ import torch
 
 from ti_loader.errors import BadValueError
 from ti_loader.pipeline import patches
-from ti_loader.pipeline.models import Encoder, input_module, table_in
+from ti_loader.pipeline.text_encoders import Encoder, input_module, table_in
 from ti_loader.prompts.lexicon import FIRST_PRIVATE_ID, MAX_ROWS, Entry, Lexicon
 
 _ATTRIBUTE = "ti_loader_table"
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _LARGEST = {dtype: torch.finfo(dtype).max for dtype in FLOATS}
-# Every `Table` by its number. A compiled graph can hold a number, but not a Python object.
-_TABLES: WeakValueDictionary[int, "Table"] = WeakValueDictionary()
+# Every `IdTable` by its number. A compiled graph can hold a number, but not a Python object.
+_TABLES: WeakValueDictionary[int, "IdTable"] = WeakValueDictionary()
 
 
-class Table:
+class IdTable:
     """The entries behind ti_loader's token ids in one encoder. This is not the encoder's own token table.
 
     It is stored on the encoder, so all pipelines with that encoder share it. The vectors always come from the entries.
@@ -64,20 +64,20 @@ class Table:
         _TABLES[self.number] = self
 
     @staticmethod
-    def of(encoder: Encoder) -> "Table":
-        """The encoder's `Table`. The first call makes it, and adds the hook that supplies the vectors."""
+    def of(encoder: Encoder) -> "IdTable":
+        """The encoder's `IdTable`. The first call makes it, and adds the hook that supplies the vectors."""
         inputs = input_module(encoder)
         if _ATTRIBUTE not in vars(inputs):
-            vars(inputs)[_ATTRIBUTE] = Table()
+            vars(inputs)[_ATTRIBUTE] = IdTable()
             inputs.register_forward_pre_hook(_supply_vectors, with_kwargs=True)
             patches.outdate_compiled_graphs(table_in(inputs))
-        table: Table = vars(inputs)[_ATTRIBUTE]
+        table: IdTable = vars(inputs)[_ATTRIBUTE]
         return table
 
     @staticmethod
     def forget(encoder: Encoder) -> None:
         """Make a shallow copy of an encoder read its own token table again."""
-        vars(input_module(encoder))[_ATTRIBUTE] = Table()
+        vars(input_module(encoder))[_ATTRIBUTE] = IdTable()
 
     def own(self, ids: Iterable[int]) -> None:
         """Record that these rows are ti_loader's. They have no entry, and are not in `free` yet."""
@@ -237,7 +237,7 @@ def _spread(
 def _look_up_at_run_time(
     ids: torch.Tensor, table: int, width: int, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`Table.look_up` as a custom operator. A compiled graph runs it as Python, so a swap needs no new graph."""
+    """`IdTable.look_up` as a custom operator. A compiled graph runs it as Python, so a swap needs no new graph."""
     like = torch.empty(0, width, dtype=dtype)
     return _spread(ids, *_TABLES[table].look_up(ids, like), like)
 

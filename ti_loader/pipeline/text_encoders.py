@@ -8,7 +8,7 @@ from torch import nn
 from transformers import CLIPTextModel, CLIPTextModelWithProjection, CLIPTokenizer, T5EncoderModel, T5Tokenizer
 
 from ti_loader.pipeline import patches
-from ti_loader.prompts.recipes import Kind
+from ti_loader.prompts.recipes import EncoderKind
 
 if TYPE_CHECKING:
     from diffusers.modular_pipelines.modular_pipeline import ModularPipeline
@@ -26,7 +26,7 @@ def unwrapped(component: object) -> Encoder | None:
     return component if isinstance(component, Encoder) else None
 
 
-def kind_of(encoder: Encoder) -> Kind:
+def kind_of(encoder: Encoder) -> EncoderKind:
     if isinstance(encoder, T5EncoderModel):
         return "t5"
     return "projected clip" if isinstance(encoder, CLIPTextModelWithProjection) else "clip"

@@ -12,7 +12,7 @@ from pathlib import Path
 import platformdirs
 
 from ti_loader.errors import TILoaderError
-from ti_loader.onnx.manifest import FORMAT, Manifest
+from ti_loader.onnx.manifest import FORMAT, read_manifest
 from ti_loader.onnx.names import DATA_FILE
 from ti_loader.onnx.writing.exports import export_weights_alone
 from ti_loader.onnx.writing.staging import WAIT_SECONDS, checksum
@@ -45,7 +45,7 @@ def cached_export(slots: Sequence[Slot], dtype: str, hashes: Sequence[str], *, c
 def _is_whole(folder: Path, unchecked: Sequence[str]) -> bool:
     """Whether the folder has a manifest, and each file but the `unchecked` ones has the checksum that it lists."""
     try:
-        files = Manifest.read(folder).files
+        files = read_manifest(folder).files
         return all(name in unchecked or checksum(folder / name) == listed for name, listed in files.items())
     except (TILoaderError, OSError):
         return False

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 from ti_loader.errors import AccessError, TILoaderError
-from ti_loader.onnx.manifest import Manifest, tokenizer_of
+from ti_loader.onnx.manifest import read_manifest, tokenizer_of
 from ti_loader.onnx.names import INCOMING, TOKENIZER_FILES
 
 
@@ -28,7 +28,7 @@ class ExportFolder:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
-        self.manifest = Manifest.read(self.path)
+        self.manifest = read_manifest(self.path)
 
     def read(self, name: str) -> bytes:
         """Return the bytes of the file at this path in the folder, or raise if it is missing or damaged."""
@@ -42,7 +42,7 @@ class ExportFolder:
                     return data
         else:
             data = _contents(self.path / name)
-        if Manifest.read(self.path) != self.manifest:
+        if read_manifest(self.path) != self.manifest:
             raise TILoaderError(f"The export in {self.path} was replaced while it was being opened. Open it again.")
         if data and not self.manifest.files:
             return data

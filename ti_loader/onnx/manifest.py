@@ -58,40 +58,41 @@ class Manifest:
     zero_negative: bool = False
     files: dict[str, str] = field(default_factory=dict, repr=False)
 
-    def write(self, folder: Path) -> None:
-        """Save this manifest as `manifest.json` in the folder."""
-        (folder / MANIFEST_FILE).write_text(json.dumps({"format": FORMAT} | asdict(self), indent=2))
 
-    @classmethod
-    def read(cls, folder: Path) -> "Manifest":
-        """Read the manifest of the folder's export. A finished export that is still moving into place counts."""
-        try:
-            return cls.from_file(folder / INCOMING / MANIFEST_FILE)
-        except NotFoundError:
-            return cls.from_file(folder / MANIFEST_FILE)
+def write_manifest(manifest: Manifest, folder: Path) -> None:
+    """Save a manifest as `manifest.json` in the folder."""
+    (folder / MANIFEST_FILE).write_text(json.dumps({"format": FORMAT} | asdict(manifest), indent=2))
 
-    @classmethod
-    def from_file(cls, path: Path) -> "Manifest":
-        """Read and validate one manifest file. Raises `NotFoundError` if there is none."""
-        try:
-            fields = json.loads(path.read_bytes())
-            check_format(f"The export in {path.parent}", version := fields.pop("format"), FORMAT)
-            manifest = cls(
-                **fields | {"models": {name: ModelRecord(**item) for name, item in fields["models"].items()}}
-            )
-            if not manifest.models or (version > 1 and not manifest.files):
-                raise ValueError("it lists no files")
-            # The next export removes what this one lists, so no name may lead out of the folder.
-            for name in (*manifest.models, *manifest.files.keys()):
-                if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
-                    raise ValueError(f"{name!r} is outside the folder")
-        except (FileNotFoundError, NotADirectoryError) as error:
-            raise NotFoundError(f"{path.parent} holds no export. Make one with `ti-loader export`.") from error
-        except PermissionError as error:
-            raise AccessError(f"{path} may not be read by this user. Give read access to the whole export.") from error
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise TILoaderError(f"{path} is damaged ({error}). Export again, to a new folder.") from error
-        return manifest
+
+def read_manifest(folder: Path) -> Manifest:
+    """Read the manifest of the folder's export. A finished export that is still moving into place counts."""
+    try:
+        return read_manifest_file(folder / INCOMING / MANIFEST_FILE)
+    except NotFoundError:
+        return read_manifest_file(folder / MANIFEST_FILE)
+
+
+def read_manifest_file(path: Path) -> Manifest:
+    """Read and validate one manifest file. Raises `NotFoundError` if there is none."""
+    try:
+        fields = json.loads(path.read_bytes())
+        check_format(f"The export in {path.parent}", version := fields.pop("format"), FORMAT)
+        manifest = Manifest(
+            **fields | {"models": {name: ModelRecord(**item) for name, item in fields["models"].items()}}
+        )
+        if not manifest.models or (version > 1 and not manifest.files):
+            raise ValueError("it lists no files")
+        # The next export removes what this one lists, so no name may lead out of the folder.
+        for name in (*manifest.models, *manifest.files.keys()):
+            if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
+                raise ValueError(f"{name!r} is outside the folder")
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise NotFoundError(f"{path.parent} holds no export. Make one with `ti-loader export`.") from error
+    except PermissionError as error:
+        raise AccessError(f"{path} may not be read by this user. Give read access to the whole export.") from error
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise TILoaderError(f"{path} is damaged ({error}). Export again, to a new folder.") from error
+    return manifest
 
 
 def tokenizer_of(model: str) -> str:

@@ -10,7 +10,7 @@ from transformers import CLIPVisionModel, CLIPVisionModelWithProjection
 
 from ti_loader.errors import BadValueError
 from ti_loader.onnx.accuracy import check_dtype
-from ti_loader.onnx.manifest import Manifest, ModelRecord
+from ti_loader.onnx.manifest import Manifest, ModelRecord, write_manifest
 from ti_loader.onnx.names import PRECISE
 from ti_loader.onnx.writing import clip_graphs, int8
 from ti_loader.onnx.writing import triton as triton_repository
@@ -66,7 +66,7 @@ def export(pipe: object, folder: str | os.PathLike[str], dtype: str = "float32",
         zero_negative = bool(getattr(pipe, "config", {}).get("force_zeros_for_empty_prompt"))
         recipe = slots[0].recipe.name if slots[0].recipe.many_windows and hasattr(pipe, "unet") else None
         manifest = Manifest(dtype, written, triggers, recipe, zero_negative, checksums(stage))
-        manifest.write(stage)
+        write_manifest(manifest, stage)
     return manifest
 
 
@@ -90,7 +90,7 @@ def export_weights_alone(slots: Sequence[Slot], folder: Path, dtype: str) -> Non
             # The rows are looked up and not copied from the weight, because a LoRA may wrap the token table.
             words = read_rows(slot.encoder, torch.arange(min(slot.tokenizer.vocab_size, len(slot.weight))))
             written[slot.role.name] = write_encoder(slot, words.float(), stage / slot.role.name, dtype)
-        Manifest(dtype, written, files=checksums(stage)).write(stage)
+        write_manifest(Manifest(dtype, written, files=checksums(stage)), stage)
 
 
 @plain_pytorch()
@@ -140,5 +140,5 @@ def export_vision(
             stage, dtype, partial(clip_graphs.vision, model=twin, calibration=calibration), reference
         )
         manifest = Manifest(dtype, {".": record}, files=checksums(stage))
-        manifest.write(stage)
+        write_manifest(manifest, stage)
     return manifest

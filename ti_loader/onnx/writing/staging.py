@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ti_loader.errors import BadValueError, TILoaderError
-from ti_loader.onnx.manifest import Manifest, tokenizer_of
+from ti_loader.onnx.manifest import Manifest, read_manifest_file, tokenizer_of
 from ti_loader.onnx.names import (
     CONFIG_FILE,
     DATA_FILE,
@@ -93,7 +93,7 @@ def _only_writer(folder: Path) -> Iterator[None]:
 
 def _earlier(folder: Path) -> Manifest | None:
     """The manifest of the export that is in place, if there is one."""
-    return Manifest.from_file(folder / MANIFEST_FILE) if (folder / MANIFEST_FILE).exists() else None
+    return read_manifest_file(folder / MANIFEST_FILE) if (folder / MANIFEST_FILE).exists() else None
 
 
 def _own_files(folder: Path) -> list[str]:
@@ -113,7 +113,7 @@ def _keep_edited_settings(folder: Path, stage: Path) -> None:
 
     The user's edits to them then survive.
     """
-    earlier, new = _earlier(folder), Manifest.from_file(stage / MANIFEST_FILE)
+    earlier, new = _earlier(folder), read_manifest_file(stage / MANIFEST_FILE)
     for name in map(triton.settings_of, new.models):
         if earlier and name in new.files and earlier.files.get(name) == new.files[name] and (folder / name).is_file():
             (stage / name).unlink()
@@ -134,14 +134,14 @@ def _refuse_clashes(folder: Path, names: Collection[str]) -> None:
 
 def _waiting(stage: Path) -> list[str]:
     """The files of a staged or incoming export that have not been moved out yet."""
-    return [name for name in Manifest.from_file(stage / MANIFEST_FILE).files if (stage / name).exists()]
+    return [name for name in read_manifest_file(stage / MANIFEST_FILE).files if (stage / name).exists()]
 
 
 def _move_in(folder: Path) -> None:
     """Put the incoming export, if there is one, in its place. Each step may be repeated after a kill."""
     incoming = folder / INCOMING
     if (incoming / MANIFEST_FILE).exists():
-        kept, waiting = Manifest.from_file(incoming / MANIFEST_FILE).files, _waiting(incoming)
+        kept, waiting = read_manifest_file(incoming / MANIFEST_FILE).files, _waiting(incoming)
         outdated = [name for name in _own_files(folder) if name not in kept]
         # Graphs go first and come last, so that plain ONNX Runtime never finds one beside another's weights.
         for name in sorted(outdated + waiting, key=lambda name: not name.endswith(MODEL_FILE)):

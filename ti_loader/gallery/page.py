@@ -9,8 +9,6 @@ from importlib.resources import files
 from pathlib import Path
 from urllib.parse import quote
 
-import jinja2
-
 from ti_loader.errors import BadValueError
 from ti_loader.storage.folder import local_path, write_file
 
@@ -129,6 +127,8 @@ def write_page(
     """
     path = page_in(folder, force=force)
     style, script, template = (_asset(name) for name in ("page.css", "page.js", "page.html"))
+    import jinja2  # `inspect` uses this package too, and should not wait for it.
+
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "default": _plain}
     html = environment.from_string(template).render(

@@ -1,6 +1,7 @@
 """Runs a function over many items on a pool of threads, with a progress bar if that takes over a second."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -20,11 +21,21 @@ def each(job: Callable[[T], R], items: Sequence[T], *, label: str | None = None,
     """
     if len(items) < 2:
         return list(map(job, items))
-    from tqdm.auto import tqdm
-
     pool = ThreadPoolExecutor(THREADS)
     try:
         results = pool.map(job, items) if threads else map(job, items)
-        return list(tqdm(results, desc=label, total=len(items), delay=1, leave=False) if label else results)
+        return _with_bar(results, label, len(items)) if label else list(results)
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _with_bar(results: Iterator[R], label: str, total: int) -> list[R]:
+    """Collect the results. tqdm is imported only after a second, since that takes longer than most work does."""
+    done, start = [], time.monotonic()
+    for result in results:
+        done.append(result)
+        if time.monotonic() - start > 1 and len(done) < total:
+            from tqdm.auto import tqdm
+
+            return [*done, *tqdm(results, desc=label, initial=len(done), total=total, leave=False)]
+    return done

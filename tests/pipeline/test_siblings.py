@@ -7,7 +7,7 @@ import diffusers
 import pytest
 from diffusers import StableDiffusionImg2ImgPipeline as Img2Img
 
-from tests.support.models import add_lora, lora_scales, pair, pipeline, vectors
+from tests.support.models import add_lora, lora_scales, modular, pair, pipeline, vectors
 from tests.support.oracle import assert_reads, assert_same, encode, expected, refused, stock, windows
 from ti_loader import TextualInversionLoaderMixin, TILoaderError, attach
 
@@ -128,3 +128,15 @@ def test_a_pipeline_that_shares_no_tokenizer_stays_stock():
     before, pipe = pipeline(), attach(pipeline())
     after = pipeline(unet=pipe.unet, text_encoder=pipe.text_encoder)
     assert type(before) is type(after) is diffusers.StableDiffusionPipeline
+
+
+@pytest.mark.parametrize("attached_first", [True, False])
+def test_a_modular_sibling_keeps_the_long_side_that_has_no_trigger(attached_first):
+    pipe, sibling = pipeline("sdxl"), modular("sdxl")
+    if attached_first:
+        attach(pipe)
+    shared = "tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2"
+    sibling.update_components(**{name: getattr(pipe, name) for name in shared})
+    attach(pipe).add_textual_inversion_embedding("<x>", pair(2))
+    found = sibling(prompt="<x>", negative_prompt="cat " * 80, num_inference_steps=1, height=16, width=16)
+    assert_same(found.get("negative_prompt_embeds"), windows(["cat " * 75], ["cat " * 5], family="sdxl"))

@@ -13,13 +13,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 import torch
 from diffusers.loaders import TextualInversionLoaderMixin as StockLoader
 from diffusers.loaders.lora_base import _fetch_state_dict
-from diffusers.pipelines.pipeline_utils import DiffusionPipeline
+from diffusers.modular_pipelines.modular_pipeline import ModularPipelineBlocks
 from diffusers.utils.state_dict_utils import _TorchStateDict
 from tokenizers import Tokenizer
 from torch import nn
 
 if TYPE_CHECKING:
-    from diffusers.modular_pipelines.modular_pipeline import ModularPipelineBlocks
     from transformers import CLIPTextModel
 
     from ti_loader.pipeline.text_encoders import Encoder, Pipeline, TextTokenizer
@@ -72,20 +71,20 @@ def answer_to_stock_name(cls: type, stock: type) -> None:
     cls.__name__ = name
 
 
-def watch_components(names: Collection[str], callback: Callable[[DiffusionPipeline, object], None]) -> None:
-    """Call `callback(pipe, component)` whenever any pipeline in this process is given a component of these names.
+def watch_components(cls: type[T], names: Collection[str], callback: Callable[[T, object], None]) -> None:
+    """Call `callback(pipe, component)` whenever any pipeline of this class is given a component of these names.
 
     `from_pipe` tells the source pipeline nothing about the new one, so this is the only way to learn of it.
     """
-    stock = DiffusionPipeline.__setattr__
+    stock = cls.__setattr__
 
     @wraps(stock)
-    def set_attribute(pipe: DiffusionPipeline, name: str, value: object) -> None:
+    def set_attribute(pipe: T, name: str, value: object) -> None:
         stock(pipe, name, value)
         if name in names:
             callback(pipe, value)
 
-    DiffusionPipeline.__setattr__ = set_attribute  # type: ignore[method-assign,assignment]
+    cls.__setattr__ = set_attribute  # type: ignore[method-assign,assignment]
 
 
 def shallow_twin(instance: T, cls: type | None = None) -> T:
@@ -289,7 +288,7 @@ def _compile_behind_stand_in(module: nn.Module, *args: Any, **kwargs: Any) -> No
 # Modular pipelines.
 
 
-def encoder_blocks(pipe: object) -> Iterator["ModularPipelineBlocks"]:
+def encoder_blocks(pipe: object) -> Iterator[ModularPipelineBlocks]:
     """The blocks of a modular pipeline that encode prompts. The public `blocks` gives copies, which never run."""
     waiting = [blocks] if (blocks := vars(pipe).get("_blocks")) is not None else []
     while waiting:

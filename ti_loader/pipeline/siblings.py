@@ -9,18 +9,18 @@ import gc
 import sys
 from collections.abc import Callable
 from functools import cache
-
-from diffusers.pipelines.pipeline_utils import DiffusionPipeline
+from typing import get_args
 
 from ti_loader.pipeline import patches
 from ti_loader.pipeline.diffusers_methods import DiffusersMethods
 from ti_loader.pipeline.slots import SUFFIXES
+from ti_loader.pipeline.text_encoders import Pipeline
 from ti_loader.pipeline.vocabulary import is_paired
 
 TOKENIZER_NAMES = tuple(f"tokenizer{suffix}" for suffix in SUFFIXES)
 
 
-def existing_siblings(pipe: object) -> list[DiffusionPipeline]:
+def existing_siblings(pipe: object) -> list[Pipeline]:
     """Find the other pipelines that hold one of this pipeline's tokenizers."""
     own = vars(pipe)
     # Only the garbage collector can list an object's holders, and it takes tens of milliseconds. It is not asked about
@@ -30,18 +30,19 @@ def existing_siblings(pipe: object) -> list[DiffusionPipeline]:
     # What refers to a component is usually the dict of a pipeline's attributes, and not the pipeline itself.
     dicts = [held for held in holders if type(held) is dict and held is not own and held.keys() & TOKENIZER_NAMES]
     holders += gc.get_referrers(*dicts) if dicts else []
-    return [holder for holder in holders if issubclass(type(holder), DiffusionPipeline) and holder is not pipe]
+    return [holder for holder in holders if issubclass(type(holder), Pipeline) and holder is not pipe]
 
 
 @cache
 def attach_future_siblings(add_mixin: Callable[[object], None]) -> None:
     """From now on, call `add_mixin` on each pipeline that comes to share a tokenizer with an attached one."""
 
-    def on_tokenizer(pipe: DiffusionPipeline, tokenizer: object) -> None:
+    def on_tokenizer(pipe: Pipeline, tokenizer: object) -> None:
         if is_paired(tokenizer):
             add_mixin(pipe)
         elif isinstance(pipe, DiffusersMethods):  # The tokenizer may have come from a stock pipeline.
             for sibling in existing_siblings(pipe):
                 add_mixin(sibling)
 
-    patches.watch_components(TOKENIZER_NAMES, on_tokenizer)
+    for cls in get_args(Pipeline):
+        patches.watch_components(cls, TOKENIZER_NAMES, on_tokenizer)

@@ -1,8 +1,10 @@
 """The classes of text encoder and tokenizer that ti_loader supports, and where each encoder keeps its token table."""
 
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 import torch
+from diffusers.modular_pipelines.modular_pipeline import ModularPipeline
+from diffusers.pipelines.pipeline_utils import DiffusionPipeline
 from diffusers.utils.torch_utils import get_module_execution_device
 from torch import nn
 from transformers import CLIPTextModel, CLIPTextModelWithProjection, CLIPTokenizer, T5EncoderModel, T5Tokenizer
@@ -10,13 +12,9 @@ from transformers import CLIPTextModel, CLIPTextModelWithProjection, CLIPTokeniz
 from ti_loader.pipeline import patches
 from ti_loader.prompts.recipes import EncoderKind
 
-if TYPE_CHECKING:
-    from diffusers.modular_pipelines.modular_pipeline import ModularPipeline
-    from diffusers.pipelines.pipeline_utils import DiffusionPipeline
-
 Encoder: TypeAlias = CLIPTextModel | CLIPTextModelWithProjection | T5EncoderModel
 TextTokenizer: TypeAlias = CLIPTokenizer | T5Tokenizer
-Pipeline: TypeAlias = "DiffusionPipeline | ModularPipeline"
+Pipeline: TypeAlias = DiffusionPipeline | ModularPipeline
 
 
 def unwrapped(component: object) -> Encoder | None:

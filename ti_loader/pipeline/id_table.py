@@ -233,7 +233,7 @@ def _spread(
     return ours.view(ids.shape), spread.view(*ids.shape, -1)
 
 
-@torch.library.custom_op("ti_loader::look_up", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+@torch.library.custom_op("ti_loader::look_up", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def _look_up_at_run_time(
     ids: torch.Tensor, table: int, width: int, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor]:

@@ -27,7 +27,7 @@ def visit(browser):
         contexts.append(browser.new_context(**device or DESKTOP))
         page, home = contexts[-1].new_page(), url.rpartition("/")[0] + "/"
         page.set_default_timeout(10_000)
-        page.on("pageerror", faults.append)
+        page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
         page.on("request", lambda request: request.url.startswith((home, "data:")) or faults.append(request.url))
         page.goto(url)

@@ -205,7 +205,7 @@ def _supply_vectors(
     ids, words, table = kwargs.get("input_ids"), table_in(inputs), getattr(inputs, _ATTRIBUTE)
     if ids is None or kwargs.get("inputs_embeds") is not None:
         return None
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+    if patches.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
         return None  # A graph that another tool exports reads the copy in the token table.
     weight = words.weight
     if torch.compiler.is_compiling():

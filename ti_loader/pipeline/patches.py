@@ -158,6 +158,12 @@ def pool_at_end_token(encoder: "Encoder", trunk: "CLIPTextModel", end: int) -> N
         trunk.eos_token_id = trunk.config.eos_token_id = encoder.config.eos_token_id = end
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_exporting() -> bool:
+    """Whether `torch.export` is tracing. PyTorch 2.11 says yes under `torch.compile` too, unless asked from here."""
+    return torch.compiler.is_exporting()
+
+
 def outdate_compiled_graphs(table: nn.Embedding) -> None:
     """Make `torch.compile` trace an encoder again, by changing its token table's `norm_type`.
 

@@ -59,3 +59,25 @@ def test_a_copy_has_memory_of_its_own_that_its_tensors_and_arrays_share(copied):
     second = copied(first)
     assert second == first and second.vectors[0].equal(first.vectors[0])
     assert second.vectors[0].data_ptr() == second.arrays[0].ctypes.data != address
+
+
+def test_vectors_that_were_first_read_in_inference_mode_can_be_trained_against():
+    embedding, weight = Embedding("<a>", vectors(2)), torch.zeros(2, 32, requires_grad=True)
+    with torch.inference_mode():
+        assert embedding.vectors[0].equal(vectors(2))
+    (weight * embedding.vectors[0]).sum().backward()
+    assert weight.grad.equal(vectors(2))
+
+
+def test_torch_loads_a_saved_embedding_with_weights_only(tmp_path):
+    torch.save(embedding := Embedding("<a>", vectors(2).bfloat16()), tmp_path / "a.pt")
+    with torch.serialization.safe_globals([Embedding]):
+        assert torch.load(tmp_path / "a.pt", weights_only=True) == embedding
+
+
+@pytest.mark.parametrize("key", ["<a>", "clip_l"])
+@pytest.mark.parametrize("side", [np.arange(5.0), np.arange(2), {"loss": np.arange(5.0)}], ids=repr)
+def test_a_numpy_array_beside_the_vectors_of_a_torch_file_is_no_embedding(key, side, tmp_path):
+    torch.save({key: vectors(2), "log": side}, tmp_path / "a.pt")
+    (embedding,) = read_embeddings(tmp_path / "a.pt")
+    assert embedding.vectors[0].equal(vectors(2))

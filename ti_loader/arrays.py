@@ -62,9 +62,10 @@ def as_tensor(array: Array) -> "torch.Tensor":
     """A tensor that shares the memory of an array of float64, float32, float16 or bfloat16."""
     import torch
 
-    if array.dtype == FLOATS["BF16"]:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+    with torch.inference_mode(False):  # The tensor may be kept, and one made in that mode could not be trained against.
+        if array.dtype == FLOATS["BF16"]:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
 
 
 def as_float32(array: Array) -> Array:

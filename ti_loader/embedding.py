@@ -107,8 +107,12 @@ class Embedding:
             return vars(self).setdefault(name, tuple(map(arrays.as_tensor, self.arrays)))
 
     def __getstate__(self) -> dict[str, object]:
-        """A copy makes its own tensors, so that they share the memory of its own arrays."""
-        return {name: value for name, value in vars(self).items() if name != "vectors"}
+        """A pickle holds the vectors as tensors, because `torch.load` refuses NumPy's arrays."""
+        return {name: value for name, value in vars(self).items() if name != "_arrays"} | {"vectors": self.vectors}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        vars(self)["_arrays"] = tuple(arrays.as_array(part).copy() for part in vars(self).pop("vectors"))
 
     @property
     def arrays(self) -> tuple[Array, ...]:

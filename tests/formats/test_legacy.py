@@ -26,3 +26,8 @@ def test_a_file_that_is_cut_short_anywhere_is_refused():
     for length in range(len(data)):
         with pytest.raises(BadValueError, match=r"damaged or cut short|is empty|plain pickle"):
             read_embeddings(data[:length])
+
+
+def test_a_whole_module_is_not_called_damaged():
+    with pytest.raises(BadValueError, match="module in the format from before"):
+        read_embeddings(legacy({"string_to_param": torch.nn.ParameterDict({"*": A})}))

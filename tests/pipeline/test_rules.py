@@ -1,5 +1,6 @@
 """The edges of the pipeline's rules: what a failure leaves behind, who sees a vector, and how rows are reused."""
 
+import copy
 import gc
 import warnings
 import weakref
@@ -135,3 +136,14 @@ def test_the_copies_of_a_prompt_for_several_pictures_lie_together(family):
     pipe.add_textual_inversion_embedding("<a>", vectors_for(family, 2))
     found = encode(pipe, ["a <a>", "a dog"], num_images_per_prompt=2)
     assert_same(found, encode(pipe, ["a <a>", "a <a>", "a dog", "a dog"]), 1e-5)
+
+
+def test_a_copy_of_the_encoder_takes_the_ids_of_an_embedding_that_reuses_rows(pipe):
+    for _ in range(14):
+        pipe.add_textual_inversion_embedding("<old>", vectors(150))
+        pipe.tokenizer("<old>")
+        pipe.unload_textual_inversion_embeddings("<old>")
+    pipe.add_textual_inversion_embedding("<new>", vectors(2))
+    ids = pipe.tokenizer("a <new>", return_tensors="pt").input_ids
+    assert ids.max() >= len(pipe.text_encoder.get_input_embeddings().weight)
+    assert copy.deepcopy(pipe.text_encoder)(ids)[0].equal(pipe.text_encoder(ids)[0])

@@ -2,6 +2,7 @@
 
 import contextvars
 import pickle
+import threading
 
 import diffusers
 import pytest
@@ -140,3 +141,19 @@ def test_a_modular_sibling_keeps_the_long_side_that_has_no_trigger(attached_firs
     attach(pipe).add_textual_inversion_embedding("<x>", pair(2))
     found = sibling(prompt="<x>", negative_prompt="cat " * 80, num_inference_steps=1, height=16, width=16)
     assert_same(found.get("negative_prompt_embeds"), windows(["cat " * 75], ["cat " * 5], family="sdxl"))
+
+
+class WithOwnMethods(Img2Img):
+    def maybe_convert_prompt(self, prompt, tokenizer):
+        return super().maybe_convert_prompt(prompt + " at night", tokenizer)
+
+    def __getstate__(self):
+        return {name: value for name, value in vars(self).items() if name != "lock"}
+
+
+def test_a_sibling_keeps_the_methods_of_its_own_class():
+    (pipe := attach(pipeline())).add_textual_inversion_embedding("<x>", A)
+    sibling = WithOwnMethods.from_pipe(pipe)
+    sibling.lock = threading.Lock()
+    for each in (sibling, pickle.loads(pickle.dumps(sibling))):
+        assert_reads(each, "<x>", A, "at night")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ti_loader.arrays import ArrayOrTensor, is_array_or_tensor
+from ti_loader.arrays import ArrayOrTensor, is_array_or_tensor, is_tensor
 from ti_loader.formats import limits
 from ti_loader.formats.pickles import ParameterDict
 from ti_loader.formats.refusals import Refusal, RefusalKind, decoding
@@ -40,6 +40,10 @@ class Draft:
     encoders: Sequence[str] = ()
     aliases: Sequence[str] = ()
     is_ours: bool = False
+
+
+class _Bundle(dict[str, object]):
+    """The entries of one embedding inside a LoRA. If that is a safetensors file, its tensors are NumPy arrays."""
 
 
 # Keys that name an encoder and not a trigger, in the order of the pipeline's encoders.
@@ -128,12 +132,12 @@ def _ours(contents: Contents, metadata: Contents) -> list[Draft]:
 
 def _inside_lora(contents: Contents, metadata: Contents) -> list[Draft]:
     drafts: list[Draft] = []
-    bundles: dict[str, dict[str, Any]] = {}
+    bundles: dict[str, _Bundle] = {}
     for key in contents:
         if metadata.get(key) == "<embed>":
             drafts.append(Draft("lora-with-embeds", (contents[key],), key))
         elif (match := _BUNDLED.fullmatch(key)) and not match[2].startswith("string_to_token."):
-            bundles.setdefault(match[1], {})[match[2]] = contents[key]
+            bundles.setdefault(match[1], _Bundle())[match[2]] = contents[key]
     return drafts + [
         replace(draft, layout="lora-bundle", trigger=name)
         for name, parts in bundles.items()
@@ -200,8 +204,9 @@ def _by_trigger(contents: Contents, metadata: Contents) -> list[Draft]:
 def _tensor_keys(contents: Contents) -> list[str]:
     if isinstance(contents, TensorFile):
         keys = list(contents)
-    else:
-        keys = [key for key, value in contents.items() if isinstance(key, str) and is_array_or_tensor(value)]
+    else:  # A NumPy array in a torch file is something that was saved beside the vectors, such as a list of losses.
+        counts = is_array_or_tensor if isinstance(contents, _Bundle) else is_tensor
+        keys = [key for key, value in contents.items() if isinstance(key, str) and counts(value)]
     limits.check("its tensors number", len(keys), limits.MAX_EMBEDDINGS)
     return keys
 

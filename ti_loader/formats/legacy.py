@@ -10,10 +10,13 @@ import pickletools
 import zipfile
 from collections.abc import Sequence
 
-from ti_loader.formats.refusals import damaged
+from ti_loader.formats.refusals import Refusal, RefusalKind, damaged
 
 MAGIC = bytes.fromhex("80028a0a6cfc9c46f9206aa85019")
 PICKLES = 5
+_WITH_MODULE = (
+    "holds a module in the format from before PyTorch 1.6, which cannot be read safely. Get it as safetensors."
+)
 _KINDS_BY_SIZE = {1: "Untyped Bool Byte Char", 2: "Half BFloat16 Short", 4: "Float Int", 8: "Double Long"}
 _VALUE_SIZES = {f"{kind}Storage": size for size, kinds in _KINDS_BY_SIZE.items() for kind in kinds.split()}
 
@@ -48,6 +51,8 @@ def _with_short_references(pickle: bytes) -> tuple[bytes, dict[object, int]]:
             memo[argument] = arguments[-1]
             continue
         if operation.name == "BINPERSID":
+            if arguments[-7:-6] != ["storage"]:
+                raise Refusal(_WITH_MODULE, RefusalKind.UNSUPPORTED)
             kind, key, none_at = arguments[-6], arguments[-5], positions[-2]  # The last operation made the tuple.
             value_sizes[key] = _VALUE_SIZES[str(kind).partition(" ")[2]]
             parts.append(pickle[start:none_at])

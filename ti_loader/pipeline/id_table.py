@@ -62,6 +62,8 @@ class IdTable:
         self.tenants: WeakSet[Lexicon] = WeakSet()
         self.in_use, self.number = False, id(self)
         _TABLES[self.number] = self
+        for entry in filter(None, map(self.rows.get, self.reused)):  # These go by private ids, in a copy too.
+            self.lend(entry)
 
     @staticmethod
     def of(encoder: Encoder) -> "IdTable":

@@ -292,12 +292,14 @@ def _new_attached(base: type) -> object:
 
 @cache
 def _attached_class(base: type) -> type:
-    """A subclass of `base` with the same name and the mixin's methods."""
+    """A subclass of `base` with the same name and the mixin's methods. What a user's class overrides stays on top."""
 
     def reduce(pipe: object) -> tuple[object, ...]:
-        return _new_attached, (base,), vars(pipe)
+        return _new_attached, (base,), pipe.__getstate__()
 
-    return type(base.__name__, (TextualInversionLoaderMixin, base), {"__reduce__": reduce})
+    return type(
+        base.__name__, (TextualInversionLoaderMixin, base), wrappers.overrides_in(base) | {"__reduce__": reduce}
+    )
 
 
 def _add_mixin(pipe: object) -> None:

@@ -11,6 +11,7 @@ from ti_loader.pipeline.slots import find_slots
 from ti_loader.pipeline.text_encoders import Pipeline
 
 R = TypeVar("R")
+_DIFFUSERS_METHODS = {name: value for name, value in vars(DiffusersMethods).items() if inspect.isfunction(value)}
 # A `__call__` with these arguments, such as Flux's, encodes the two sides in separate calls of `encode_prompt`.
 _TWO_CALLS = {"true_cfg_scale", "prompt", "prompt_2", "negative_prompt", "negative_prompt_2", "max_sequence_length"}
 
@@ -35,6 +36,12 @@ def install(cls: type) -> None:
         patches.answer_to_stock_name(cls, stock)
 
 
+def overrides_in(cls: type) -> dict[str, object]:
+    """Those of diffusers' textual-inversion methods that a class from outside diffusers has replaced with its own."""
+    found = {name: getattr(cls, name, None) for name in _DIFFUSERS_METHODS}
+    return {name: own for name, own in found.items() if own and not own.__module__.startswith("diffusers.")}
+
+
 def _stock_class(cls: type) -> type | None:
     """The nearest diffusers pipeline class that `cls` extends, if any."""
     packages = "diffusers.pipelines.", "diffusers.modular_pipelines."
@@ -55,9 +62,7 @@ def _encode_method(cls: type) -> str | None:
 @cache
 def _wrappers_for(stock: type[Any]) -> type:
     """A subclass of a diffusers pipeline class, with a wrapper for each method that ti_loader must take part in."""
-    methods: dict[str, object] = {
-        name: value for name, value in vars(DiffusersMethods).items() if inspect.isfunction(value)
-    }
+    methods: dict[str, object] = dict(_DIFFUSERS_METHODS)
     methods["save_pretrained"] = _saving_as_stock(stock.save_pretrained)
     methods["to_json_string"] = _naming_as_stock(stock)
     if name := _encode_method(stock):

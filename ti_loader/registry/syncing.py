@@ -99,6 +99,8 @@ class _Mirror:
                 self._write_ledger()
         for names in (self.report.written, self.report.removed, self.report.unchanged):
             names.sort()
+        for name in sorted(self.report.skipped):  # The threads added these in any order.
+            self.report.skipped[name] = self.report.skipped.pop(name)
         return self.report
 
     def _inherit(self, tags: dict[str, str]) -> None:

@@ -97,7 +97,7 @@ class PublishReport:
 
 @dataclass(frozen=True)
 class SyncReport:
-    """What `Registry.sync` did to a folder. Its three lists are sorted.
+    """What `Registry.sync` did to a folder. The names in each field are sorted.
 
     Attributes:
         written: The names whose file was added or replaced.

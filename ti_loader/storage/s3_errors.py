@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from botocore import exceptions
 from botocore.parsers import ResponseParserError
+from urllib3.exceptions import ProtocolError
 
 from ti_loader.errors import AccessError, NotFoundError, TILoaderError, UnavailableError
 from ti_loader.storage.base import MissingOrForbiddenError
@@ -48,7 +49,8 @@ def refusals(uri: str) -> Iterator[None]:
         ) from error
     except exceptions.CredentialRetrievalError as error:
         raise UnavailableError(f"Cannot get the AWS credentials for {uri}: {error}") from error
-    except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
+    # Older releases of botocore let urllib3's error through when an error page is cut short.
+    except (exceptions.ConnectionError, exceptions.HTTPClientError, ProtocolError) as error:
         raise UnavailableError(f"Cannot reach S3 for {uri}: {error}. Check the network and the endpoint.") from error
     except exceptions.BotoCoreError as error:
         raise TILoaderError(f"Cannot use {uri}: {error}") from error

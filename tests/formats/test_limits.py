@@ -164,3 +164,20 @@ def test_an_optimizer_of_true_size_is_named_without_being_read(tmp_path):
     os.truncate(path := write(tmp_path / "optimizer.bin", READABLE["one.bin"][0]), 300 << 20)
     with pytest.raises(TILoaderError, match="optimizer's state"):
         read_embeddings(path)
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_ZSTANDARD], ids=["deflate", "zstd"])
+@pytest.mark.parametrize("member", ["archive/data.pkl", "archive/data/0"])
+def test_a_member_that_understates_its_size_is_not_unpacked_whole(member, method):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", method) as archive:
+        for name, data in ({"archive/data.pkl": b"."} | {member: bytes(100 << 20)}).items():
+            archive.writestr(name, data)
+        archive.getinfo(member).file_size = 100
+    tracemalloc.start()
+    try:
+        with pytest.raises(TILoaderError, match="damaged"):
+            read_embeddings(buffer.getvalue())
+        assert tracemalloc.get_traced_memory()[1] < 10 << 20
+    finally:
+        tracemalloc.stop()

@@ -72,7 +72,7 @@ class _Node:
     nested: bool = False
     is_storage_class: bool = False
 
-    def hold(self, children: list["_Node"]) -> None:
+    def hold(self, children: list[_Node]) -> None:
         if self.nested or any(child is self for child in children):
             raise Refusal("holds an object that contains itself, as no embedding does.")
         for child in children:
@@ -131,8 +131,14 @@ def _screen_zip(data: bytes) -> None:
             raise Refusal("is a zip archive, not a torch file of tensors. Unpack it and load the files inside.")
         for member in members:
             if "/data/" in member.filename:
-                archive.read(member)  # This compares the checksum, which torch does not.
-        _screen(io.BytesIO(archive.read(pickles[0])))
+                _unpacked(archive, member)  # This compares the checksum, which torch does not.
+        _screen(io.BytesIO(_unpacked(archive, pickles[0])))
+
+
+def _unpacked(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    """A member's bytes. `ZipFile.read` would unpack up to 2 GB of one that understates its size."""
+    with archive.open(member) as file:
+        return file.read(member.file_size + 1)
 
 
 def _repacked(data: bytes) -> bytes:

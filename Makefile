@@ -1,11 +1,11 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 READY := .venv/.ready
 
 .PHONY: demo test lint test-pretrained test-wheel minio chromium bench bench-gpu fuzz constraints
 
-$(READY): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+$(READY): pyproject.toml constraints.txt .python-version
+	$(PYTHON) -m venv --clear .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[onnx,serve,train,dev]'
 	touch $@
 
@@ -61,4 +61,4 @@ fuzz: $(READY)
 
 constraints:
 	{ echo '# The development environment. `make constraints` writes this file from .venv.'; \
-	  $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' | grep -vi '^atheris=' | sed -E 's/^onnxruntime(==.*)/&\nonnxruntime-gpu\1/'; } > constraints.txt
+	  $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' | grep -Evi '^(atheris|openvino|triton)=|^(cuda|nvidia)-' | sed -E 's/^onnxruntime(==.*)/&\nonnxruntime-gpu\1/'; } > constraints.txt

@@ -68,7 +68,10 @@ def with_large_embeddings(pipes, plain):
     for times in (1, 10, 100, 1000):
         drawn = [torch.randn(count, 768, generator=generator) * size * times for count in (1, 2, 4, 8) * 6]
         wanted = [states(plain, vectors) for vectors in drawn]
-        errors = [torch.stack(list(map(error, map(partial(states, pipe), drawn), wanted))) for pipe in pipes.values()]
+        errors = [
+            torch.stack(list(map(error, map(partial(states, pipe), drawn), wanted, strict=True)))
+            for pipe in pipes.values()
+        ]
         row(f"{times:,}", *(f"{found.median():.1e}, {found.max():.1e}" for found in errors))
 
 

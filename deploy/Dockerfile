@@ -1,6 +1,6 @@
 # From the repository's root: docker build --file deploy/Dockerfile --tag ti-loader .
 # For CUDA: docker build --file deploy/Dockerfile --tag ti-loader-gpu --build-arg RUNTIME=onnx-gpu .
-FROM python:3.11-slim
+FROM python:3.14-slim
 
 ARG RUNTIME=onnx
 COPY pyproject.toml constraints.txt README.md LICENSE /source/

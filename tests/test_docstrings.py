@@ -54,7 +54,7 @@ def test_the_example_runs(name, text, s3, tmp_path, monkeypatch):
     with ExitStack() as servers:
         if SERVER in text:
             text = text.replace(SERVER, servers.enter_context(encoder_server("encoder", "--registry", "registry"))[0])
-        text = text.replace('Attention"]\n        12', 'Attention"]\n        2')  # The toy has two layers.
+        text = text.replace('Attention"]\n    12', 'Attention"]\n    2')  # The toy has two layers.
         text = text.replace("s3://bucket", s3.uri).replace(").images", ", num_inference_steps=1).images")
         result = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, names, name, None, 0))
     assert result.attempted and not result.failed

@@ -5,7 +5,7 @@ imports it. NumPy has no bfloat16 or float8 of its own; those come from `ml_dtyp
 """
 
 import sys
-from typing import TYPE_CHECKING, TypeAlias, TypeGuard, Union
+from typing import TYPE_CHECKING, TypeGuard
 
 import ml_dtypes
 import numpy as np
@@ -13,8 +13,8 @@ import numpy as np
 if TYPE_CHECKING:
     import torch
 
-Array: TypeAlias = np.ndarray
-ArrayOrTensor: TypeAlias = Union[Array, "torch.Tensor"]
+type Array = np.ndarray
+type ArrayOrTensor = Array | torch.Tensor
 # The floating-point types that vectors may have, by their names in a safetensors file.
 FLOATS: dict[str, np.dtype] = {
     "F32": np.dtype(np.float32),

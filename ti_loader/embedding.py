@@ -5,8 +5,9 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -22,7 +23,7 @@ MAX_WIDTH = 8192
 MAX_TRIGGER_LENGTH = 256
 PARTS = ("clip_l", "clip_g", "t5")
 _USUAL_WIDTHS = {1280: "clip_g", 4096: "t5"}
-Vectors: TypeAlias = ArrayOrTensor | Sequence[ArrayOrTensor] | Mapping[str, ArrayOrTensor]
+type Vectors = ArrayOrTensor | Sequence[ArrayOrTensor] | Mapping[str, ArrayOrTensor]
 
 
 @dataclass(frozen=True, init=False, eq=False)
@@ -138,13 +139,10 @@ class Embedding:
         """The largest absolute value for each encoder."""
         return cast("tuple[float, ...]", vars(self)["_magnitudes"])
 
-    @property
+    @cached_property
     def digest(self) -> str:
         """The SHA-256 of the vectors' float32 bytes, encoder after encoder. The trigger plays no part."""
-        if "_digest" not in vars(self):  # Python 3.11's cached_property takes a lock, which a fork can leave taken.
-            data = b"".join(arrays.as_float32(part).tobytes() for part in self.arrays)
-            vars(self)["_digest"] = hashlib.sha256(data).hexdigest()
-        return cast(str, vars(self)["_digest"])
+        return hashlib.sha256(b"".join(arrays.as_float32(part).tobytes() for part in self.arrays)).hexdigest()
 
     def has_vectors_of(self, other: "Embedding") -> bool:
         """Compare only the vectors. `==` also compares the triggers.

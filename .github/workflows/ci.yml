@@ -17,7 +17,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
       - uses: mamba-org/setup-micromamba@v2
       - run: bash .ci/run
 
@@ -31,6 +31,6 @@ jobs:
       - uses: astral-sh/setup-uv@v6
       - uses: mamba-org/setup-micromamba@v2
       - run: make minio chromium
-      - run: uv venv --python 3.11
+      - run: uv venv
       - run: uv pip install --torch-backend cpu --resolution lowest-direct --editable '.[onnx,serve,train,dev]'
       - run: .venv/bin/pytest --numprocesses auto --dist loadfile

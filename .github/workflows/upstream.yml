@@ -20,6 +20,6 @@ jobs:
       - uses: astral-sh/setup-uv@v6
       - uses: mamba-org/setup-micromamba@v2
       - run: make minio chromium
-      - run: uv venv --python 3.11
+      - run: uv venv
       - run: uv pip install --torch-backend cpu --resolution highest --editable '.[onnx,serve,train,dev]'
       - run: .venv/bin/pytest --numprocesses auto --dist loadfile

@@ -59,7 +59,7 @@ def test_a_window_with_a_far_larger_embedding_runs_in_float32_even_once_the_fold
         own.load_textual_inversion_embeddings({f"<{n}>": torch.eye(2, width) * size * n for n in (9, 11, 1000)})
     prompts = ["a <9> cat", "a <11> cat", "a <1000> cat"]
     for found in (encoder(prompts, clip_skip=1)["prompt_embeds"], encode(fast, prompts, clip_skip=1)[0]):
-        errors = list(map(error, found, encode(pipe, prompts, clip_skip=1)[0]))
+        errors = list(map(error, found, encode(pipe, prompts, clip_skip=1)[0], strict=True))
         assert errors[0] > 1e-4 > max(errors[1:])
     twin = pickle.loads(pickle.dumps(OnnxPromptEncoder(folder)))
     assert_same(twin("a cat"), encoder("a cat"))

@@ -6,6 +6,7 @@ import time
 import weakref
 
 import pytest
+from moto.s3.models import FakeKey
 
 from tests.formats.samples import A, B
 from tests.registry.helpers import SECRETS, bytes_in, elsewhere, eventually, publish_secret, raw, rows, traces
@@ -101,9 +102,11 @@ def entry_of(pipe, prompt):
 
 
 def is_in_memory(secret):
-    """Whether any container of this process has bytes that hold the secret."""
+    """Whether any container of this process has bytes that hold the secret, other than moto's own storage."""
     gc.collect()
-    held = gc.get_referents(*gc.get_objects())
+    every = gc.get_objects()
+    storage = {id(key._value_buffer._file) for key in every if type(key) is FakeKey}
+    held = gc.get_referents(*(container for container in every if id(container) not in storage))
     return any(type(value) is bytes and len(value) > len(secret) and secret in value for value in held)
 
 

@@ -32,3 +32,5 @@ def isolate():
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
         HF_HUB_DISABLE_TELEMETRY="1",
     )
+    # The HTTP client of huggingface_hub overflows on a timeout of more than 24 days, which some machines set.
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 10)), 600))

@@ -83,12 +83,13 @@ def test_a_vocabulary_word_is_no_trigger(pipe):
         TextualInversionModel(pipe, "sks")
 
 
+@pytest.mark.parametrize("start", ["fork", "forkserver"])
 @pytest.mark.parametrize("as_tenant", [False, True])
-def test_it_keeps_learning_after_sync_with_persistent_workers(pipe, pictures, as_tenant):
+def test_it_keeps_learning_after_sync_with_persistent_workers(pipe, pictures, as_tenant, start):
     pipe = pipe.with_textual_inversions() if as_tenant else pipe
     model = TextualInversionModel(pipe, "<x>", vectors=2)
     data = ImageTextDataset(pictures, pipe.tokenizer, "<x>", size=16)
-    loader = torch.utils.data.DataLoader(data, num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+    loader = torch.utils.data.DataLoader(data, num_workers=1, persistent_workers=True, multiprocessing_context=start)
     for _ in range(3):
         batch = next(iter(loader))
         (gradient,) = torch.autograd.grad(model.loss(model(batch), batch), list(model.parameters()))

@@ -22,7 +22,9 @@ class _ShowVersion(argparse.Action):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. A refusal is one message on standard error and exit code 1."""
-    parser = argparse.ArgumentParser(prog="ti-loader", description="Manage textual-inversion embeddings.")
+    parser = argparse.ArgumentParser(
+        prog="ti-loader", description="Manage textual-inversion embeddings.", suggest_on_error=True
+    )
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (demo, generate, gallery, files, merge, registry, export, train):

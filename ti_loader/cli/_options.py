@@ -4,14 +4,14 @@ import argparse
 import math
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ti_loader.embedding import Embedding
     from ti_loader.registry import Registry
 
-Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"  # noqa: SLF001
-Run: TypeAlias = Callable[[argparse.Namespace], int | None]  # A command. It may return an exit code.
+type Commands = argparse._SubParsersAction[argparse.ArgumentParser]  # noqa: SLF001
+type Run = Callable[[argparse.Namespace], int | None]  # A command. It may return an exit code.
 MAX_SIDE = 8192
 SOURCE = "a file, a folder, s3://bucket/key or hf://owner/repo"
 ONE_SOURCE = "a file, s3://bucket/key, hf://owner/repo, or a registry's '<name@version>'"

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from ti_loader.cli import _options, _output
 from ti_loader.errors import BadValueError, NotFoundError, TILoaderError, needs_extra
-from ti_loader.storage.folder import local_path, write_file
+from ti_loader.storage.folder import exists, local_path, write_file
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
@@ -91,7 +91,7 @@ def _checked_output(given: Path | None, *, force: bool) -> Path:
     output = local_path(given or next(path for path in numbered if not path.exists()))
     if Image.registered_extensions().get(output.suffix.lower()) not in Image.SAVE:
         raise BadValueError(f"{output} does not name a picture format. End it with .png or .jpg.")
-    if force or not output.exists():
+    if force or not exists(output):
         return output
     with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(output) as earlier:
         if RECORD_KEY in earlier.info or earlier.getexif().get(_SOFTWARE) == RECORD_KEY:

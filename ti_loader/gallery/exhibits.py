@@ -143,7 +143,7 @@ def _text_of(blob: Blob | None) -> str:
     """The text of a description file, cut to the length that a card shows."""
     try:
         data, size = blob.fetch(0, _MAX_DESCRIPTION_FILE) if blob else (b"", 0)
-    except (NotFoundError, AccessError):
+    except NotFoundError, AccessError:
         return ""
     if size > _MAX_DESCRIPTION_FILE:
         return ""

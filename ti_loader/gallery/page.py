@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from ti_loader.errors import BadValueError
-from ti_loader.storage.folder import local_path, write_file
+from ti_loader.storage.folder import exists, local_path, write_file
 
 # The page holds this tag, by which a later run knows that it may replace the file.
 _MARK = b'<meta name="generator" content="ti_loader">'
@@ -148,7 +148,7 @@ def write_page(
 def page_in(folder: str | os.PathLike[str], *, force: bool = False) -> Path:
     """The path of a folder's `index.html`. Without `force`, one that ti_loader did not write is refused."""
     path = local_path(folder) / "index.html"
-    if path.exists() and not force and _MARK not in path.read_bytes():
+    if exists(path) and not force and _MARK not in path.read_bytes():
         raise BadValueError(f"{path} exists, and is not a gallery. Move it, or choose another folder.")
     return path
 

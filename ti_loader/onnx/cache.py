@@ -47,5 +47,5 @@ def _is_whole(folder: Path, unchecked: Sequence[str]) -> bool:
     try:
         files = read_manifest(folder).files
         return all(name in unchecked or checksum(folder / name) == listed for name, listed in files.items())
-    except (TILoaderError, OSError):
+    except TILoaderError, OSError:
         return False

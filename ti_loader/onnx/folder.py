@@ -61,7 +61,7 @@ class ExportFolder:
 def _contents(path: Path) -> bytes | None:
     try:
         return path.read_bytes()
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+    except FileNotFoundError, NotADirectoryError, IsADirectoryError:
         return None
     except PermissionError as error:
         raise AccessError(f"{path} may not be read by this user. Give read access to the whole export.") from error

@@ -6,7 +6,7 @@ The stock methods renumber tokens and rebuild the token table, which would move 
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, BinaryIO, TypeAlias, TypeVar, cast
+from typing import Any, BinaryIO, cast
 
 import torch
 from diffusers.loaders import TextualInversionLoaderMixin as StockLoader
@@ -26,9 +26,8 @@ from ti_loader.prompts.recipes import recipe_for
 from ti_loader.sources import naming, read_sources
 from ti_loader.storage.memory import DataBlob, is_data
 
-Prompts = TypeVar("Prompts", str, list[str])
 # A path or a Hub id, the contents of a file as diffusers takes them, or a file's bytes.
-_Source: TypeAlias = str | os.PathLike[str] | torch.Tensor | dict[str, Any] | bytes | BinaryIO
+type _Source = str | os.PathLike[str] | torch.Tensor | dict[str, Any] | bytes | BinaryIO
 
 
 class DiffusersMethods:
@@ -112,7 +111,9 @@ class DiffusersMethods:
         else:
             StockLoader.unload_textual_inversion(self, tokens, tokenizer, text_encoder)  # type: ignore[arg-type]
 
-    def maybe_convert_prompt(self, prompt: Prompts, tokenizer: PreTrainedTokenizerBase) -> Prompts:
+    def maybe_convert_prompt[Prompts: (str, list[str])](
+        self, prompt: Prompts, tokenizer: PreTrainedTokenizerBase
+    ) -> Prompts:
         """Expand the multi-vector tokens that were added before `attach`, as diffusers' method of this name does.
 
         Triggers that ti_loader has loaded are left as they are, because the tokenizer expands those itself.

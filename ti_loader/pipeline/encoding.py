@@ -7,7 +7,7 @@ stock method then receives the finished tensors, just as if the user had passed 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial, wraps
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -21,7 +21,6 @@ from ti_loader.prompts.calls import NEGATIVE, POSITIVE, PromptReader
 from ti_loader.prompts.conditioning import conditioning
 from ti_loader.prompts.recipes import FLUX, Recipe
 
-R = TypeVar("R")
 Arguments = dict[str, Any]  # The arguments of a stock method by name. Each pipeline class has its own set.
 
 # A stock method follows a recipe if its arguments, apart from those in `_COMMON`, are exactly that recipe's.
@@ -59,7 +58,7 @@ def t5_length_of(method: Callable[..., object]) -> int | None:
     return parameter.default if parameter and isinstance(parameter.default, int) else None
 
 
-def wrap(stock: Callable[..., R]) -> Callable[..., R]:
+def wrap[R](stock: Callable[..., R]) -> Callable[..., R]:
     """Wrap a pipeline's `encode_prompt`, or that of a modular pipeline's block."""
 
     @wraps(stock)
@@ -69,7 +68,7 @@ def wrap(stock: Callable[..., R]) -> Callable[..., R]:
     return encode_prompt
 
 
-def encode(stock: Callable[..., R], pipe: Pipeline, /, *args: Any, **kwargs: Any) -> R:
+def encode[R](stock: Callable[..., R], pipe: Pipeline, /, *args: Any, **kwargs: Any) -> R:
     """Call a stock `encode_prompt` with these arguments, and encode the prompts here if they need it."""
     return _encode(stock, pipe, _arguments(stock, pipe, args, kwargs))
 
@@ -82,7 +81,7 @@ def _arguments(method: Callable[..., object], pipe: Pipeline, args: Sequence[obj
     return {name: value for name, value in named if name != "kwargs"} | kwargs
 
 
-def _encode(stock: Callable[..., R], pipe: Pipeline, arguments: Arguments, windows: int | None = None) -> R:
+def _encode[R](stock: Callable[..., R], pipe: Pipeline, arguments: Arguments, windows: int | None = None) -> R:
     """Carry out one call of `encode_prompt`.
 
     If `windows` is given, the call is planned even if it has no trigger, and its result has a multiple of that many
@@ -182,7 +181,7 @@ def _finished_for_transformer(
     return tensors
 
 
-def wrap_free_noise(stock: Callable[..., R], stock_encode: Callable[..., object]) -> Callable[..., R]:
+def wrap_free_noise[R](stock: Callable[..., R], stock_encode: Callable[..., object]) -> Callable[..., R]:
     """Wrap AnimateDiff's FreeNoise method, so that the states of all its prompts have the same length.
 
     That method encodes the frames' prompts and their negative prompts in two separate calls of `encode_prompt`.
@@ -203,11 +202,11 @@ def wrap_free_noise(stock: Callable[..., R], stock_encode: Callable[..., object]
     return encode_frames
 
 
-def _encode_to_length(stock: Callable[..., R], pipe: Pipeline, windows: int, /, *args: Any, **kwargs: Any) -> R:
+def _encode_to_length[R](stock: Callable[..., R], pipe: Pipeline, windows: int, /, *args: Any, **kwargs: Any) -> R:
     return _encode(stock, pipe, _arguments(stock, pipe, args, kwargs), windows)
 
 
-def wrap_two_calls(stock: Callable[..., R]) -> Callable[..., R]:
+def wrap_two_calls[R](stock: Callable[..., R]) -> Callable[..., R]:
     """Wrap Flux's `__call__`, so that neither side is cut when the other one has a trigger.
 
     Flux encodes the prompt and the negative prompt in separate calls of `encode_prompt`, so neither call sees both.
@@ -229,7 +228,7 @@ def wrap_two_calls(stock: Callable[..., R]) -> Callable[..., R]:
     return draw
 
 
-def wrap_custom(method: Callable[..., R]) -> Callable[..., R]:
+def wrap_custom[R](method: Callable[..., R]) -> Callable[..., R]:
     """Wrap a subclass's own `encode_prompt`. It runs unchanged, but its LoRA scales are restored if it raises."""
 
     @wraps(method)

@@ -9,7 +9,7 @@ import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from tokenizers import Encoding
@@ -24,9 +24,8 @@ from ti_loader.prompts.lexicon import FIRST_PRIVATE_ID, Entry, Use, split
 from ti_loader.prompts.syntax import has_markup
 from ti_loader.prompts.words import RESERVED, reserved_token
 
-T = TypeVar("T")
 # What a tokenizer takes: one text, or lists and pairs of texts.
-Texts: TypeAlias = "str | Sequence[Texts]"
+type Texts = str | Sequence[Texts]
 
 
 class ExpandedText(str):
@@ -96,7 +95,7 @@ def _without_reserved_tokens(text: str) -> str:
     return text.replace(RESERVED, RESERVED.lower())
 
 
-def each_text(value: T, change: Callable[[str], str]) -> T:
+def each_text[T](value: T, change: Callable[[str], str]) -> T:
     """Apply `change` to a string, or to every string in nested lists and tuples. Other values stay as they are."""
     if isinstance(value, list | tuple):
         return cast(T, type(value)(each_text(item, change) for item in value))
@@ -117,7 +116,7 @@ class TokenizerCall:
         self.uses: list[Use] = []
 
     def run(
-        self, stock: Callable[..., BatchEncoding], text: "Texts | None", pair: "Texts | None", options: dict[str, Any]
+        self, stock: Callable[..., BatchEncoding], text: Texts | None, pair: Texts | None, options: dict[str, Any]
     ) -> BatchEncoding:
         """Call the stock `__call__`, and check that every vector came out of it."""
         wanted: list[list[int]] = [[], []]
@@ -191,7 +190,7 @@ class TokenizerCall:
     def _refuse_cut(
         self,
         stock: Callable[..., BatchEncoding],
-        texts: "list[Texts | None]",
+        texts: list[Texts | None],
         options: dict[str, Any],
         lost: int,
         limit: int,

@@ -16,7 +16,7 @@ _ATTRIBUTE = "ti_loader_table"
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _LARGEST = {dtype: torch.finfo(dtype).max for dtype in FLOATS}
 # Every `IdTable` by its number. A compiled graph can hold a number, but not a Python object.
-_TABLES: WeakValueDictionary[int, "IdTable"] = WeakValueDictionary()
+_TABLES: WeakValueDictionary[int, IdTable] = WeakValueDictionary()
 
 
 class IdTable:
@@ -66,7 +66,7 @@ class IdTable:
             self.lend(entry)
 
     @staticmethod
-    def of(encoder: Encoder) -> "IdTable":
+    def of(encoder: Encoder) -> IdTable:
         """The encoder's `IdTable`. The first call makes it, and adds the hook that supplies the vectors."""
         inputs = input_module(encoder)
         if _ATTRIBUTE not in vars(inputs):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import wraps
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -27,7 +27,6 @@ from ti_loader.sources import read_sources
 if TYPE_CHECKING:
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-R = TypeVar("R")
 _LOAD_ALONE = "Its embeddings alone load with `load_textual_inversion_embeddings`."
 # Kinds of adapter that diffusers reads badly or not at all, by a pattern of their keys. An error names the kind.
 _KINDS = {r".*\.hada_w.*": "a LyCORIS LoHa", r".*\.lokr_w.*": "a LyCORIS LoKr", r".*\.oft_.*": "an OFT adapter"}
@@ -65,7 +64,7 @@ def wrap_loading(stock: Callable[..., None]) -> Callable[..., None]:
     return method
 
 
-def wrap_unloading(stock: Callable[..., R]) -> Callable[..., R]:
+def wrap_unloading[R](stock: Callable[..., R]) -> Callable[..., R]:
     """Wrap `unload_lora_weights` or `delete_adapters`, so that a LoRA's embeddings are unloaded with it.
 
     A fused LoRA stays in the model's weights, so its embeddings stay too.
@@ -115,7 +114,7 @@ def _explained_failure(source: str, weights: Mapping[str, torch.Tensor]) -> Iter
     """Turn diffusers' errors about a LoRA that does not fit into one that names the file and the kind of adapter."""
     try:
         yield
-    except (TILoaderError, torch.OutOfMemoryError):
+    except TILoaderError, torch.OutOfMemoryError:
         raise
     except (ValueError, LookupError, RuntimeError, AssertionError) as error:
         kinds = (kind for pattern, kind in _KINDS.items() if any(re.fullmatch(pattern, key) for key in weights))

@@ -8,7 +8,7 @@ import inspect
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial, wraps
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from diffusers.loaders import TextualInversionLoaderMixin as StockLoader
@@ -23,9 +23,7 @@ if TYPE_CHECKING:
 
     from ti_loader.pipeline.text_encoders import Encoder, Pipeline, TextTokenizer
 
-LoraSource: TypeAlias = str | os.PathLike[str] | dict[str, torch.Tensor]
-M = TypeVar("M", bound=nn.Module)
-T = TypeVar("T")
+type LoraSource = str | os.PathLike[str] | dict[str, torch.Tensor]
 
 # The names under which pipelines encode prompts. Older ones have only the second.
 ENCODE_METHODS = ("encode_prompt", "_encode_prompt")
@@ -71,7 +69,7 @@ def answer_to_stock_name(cls: type, stock: type) -> None:
     cls.__name__ = name
 
 
-def watch_components(cls: type[T], names: Collection[str], callback: Callable[[T, object], None]) -> None:
+def watch_components[T](cls: type[T], names: Collection[str], callback: Callable[[T, object], None]) -> None:
     """Call `callback(pipe, component)` whenever any pipeline of this class is given a component of these names.
 
     `from_pipe` tells the source pipeline nothing about the new one, so this is the only way to learn of it.
@@ -87,14 +85,14 @@ def watch_components(cls: type[T], names: Collection[str], callback: Callable[[T
     cls.__setattr__ = set_attribute  # type: ignore[method-assign,assignment]
 
 
-def shallow_twin(instance: T, cls: type | None = None) -> T:
+def shallow_twin[T](instance: T, cls: type | None = None) -> T:
     """A shallow copy, optionally of another class. No constructor runs, so no config or component is touched."""
     twin: T = object.__new__(cls or type(instance))
     vars(twin).update(vars(instance))
     return twin
 
 
-def shallow_modules(module: M) -> M:
+def shallow_modules[M: nn.Module](module: M) -> M:
     """A copy of a module and its submodules that shares every weight. Its weights and hooks can be replaced."""
     twin = copy.copy(module)
     vars(twin).update({name: value.copy() for name, value in vars(module).items() if isinstance(value, dict)})
@@ -102,7 +100,7 @@ def shallow_modules(module: M) -> M:
     return twin
 
 
-def float_twin(model: M) -> M:
+def float_twin[M: nn.Module](model: M) -> M:
     """A copy of the model for inference, in float32 on the CPU. It shares the weights that need no conversion."""
     twin = shallow_modules(model)
     for module in twin.modules():

@@ -6,7 +6,6 @@ Each of the three adds a layer of entries over what is loaded. None of those ent
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TypeVar
 
 from diffusers.guiders import BaseGuidance
 from diffusers.schedulers.scheduling_utils import SchedulerMixin
@@ -20,10 +19,8 @@ from ti_loader.registry import Registry
 from ti_loader.registry.references import ReferenceLoader, tensor_entries
 from ti_loader.sources import SourceContents
 
-T = TypeVar("T")
 
-
-def tenant_of(pipe: T, slots: Sequence[Slot]) -> T:
+def tenant_of[T](pipe: T, slots: Sequence[Slot]) -> T:
     """A copy of the pipeline on the same models, with its own tokenizers, scheduler and guider."""
     tenant = patches.shallow_twin(pipe)
     for name, part in vars(tenant).items():

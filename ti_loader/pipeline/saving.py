@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from typing import TypeVar
 
 import torch
 from torch import nn
@@ -13,8 +12,6 @@ from ti_loader.pipeline.slots import Slot, find_slots
 from ti_loader.pipeline.text_encoders import Encoder, set_token_table, token_table
 from ti_loader.pipeline.tokenizer import as_stock
 from ti_loader.pipeline.vocabulary import LOCK
-
-T = TypeVar("T")
 
 
 def saved_rows(slot: Slot, ids: Sequence[int]) -> torch.Tensor:
@@ -49,7 +46,7 @@ def _with_table(encoder: Encoder, weight: torch.Tensor) -> Encoder:
     return twin
 
 
-def stock_twin(pipe: T) -> T:
+def stock_twin[T](pipe: T) -> T:
     """A shallow copy of the pipeline, with stock tokenizers and tables that hold just what is loaded."""
     slots = find_slots(pipe)
     twin = patches.shallow_twin(pipe)

@@ -1,6 +1,6 @@
 """The classes of text encoder and tokenizer that ti_loader supports, and where each encoder keeps its token table."""
 
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import torch
 from diffusers.modular_pipelines.modular_pipeline import ModularPipeline
@@ -12,9 +12,10 @@ from transformers import CLIPTextModel, CLIPTextModelWithProjection, CLIPTokeniz
 from ti_loader.pipeline import patches
 from ti_loader.prompts.recipes import EncoderKind
 
-Encoder: TypeAlias = CLIPTextModel | CLIPTextModelWithProjection | T5EncoderModel
-TextTokenizer: TypeAlias = CLIPTokenizer | T5Tokenizer
-Pipeline: TypeAlias = DiffusionPipeline | ModularPipeline
+# `isinstance` takes these, so they are not `type` statements.
+Encoder = CLIPTextModel | CLIPTextModelWithProjection | T5EncoderModel
+TextTokenizer = CLIPTokenizer | T5Tokenizer
+Pipeline = DiffusionPipeline | ModularPipeline
 
 
 def unwrapped(component: object) -> Encoder | None:

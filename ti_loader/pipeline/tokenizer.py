@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, cast, overload
 
 import numpy as np
 import torch
@@ -29,7 +29,6 @@ from ti_loader.prompts.lexicon import FIRST_PRIVATE_ID, Entry, look_up
 from ti_loader.prompts.triggers import key_of
 from ti_loader.prompts.words import RESERVED, reserved_token
 
-Prompts = TypeVar("Prompts", str, list[str])
 _Base = CLIPTokenizer if TYPE_CHECKING else object
 # The options that transformers also takes by position.
 _CALL_ARGUMENTS = "add_special_tokens", "padding", "truncation", "max_length", "stride"
@@ -90,7 +89,7 @@ class MultiTokenMixin(_Base):  # type: ignore[misc,valid-type]
             reserve(self, start + num_vec_per_token)
             own.add_placeholder(Entry(trigger, key, table_ids=tuple(range(start, start + num_vec_per_token))))
 
-    def replace_placeholder_tokens_in_text(
+    def replace_placeholder_tokens_in_text[Prompts: (str, list[str])](
         self, text: Prompts, vector_shuffle: bool = False, prop_tokens_to_load: float = 1.0
     ) -> Prompts:
         """Replace each trigger in a string, or in a list of them, by its tokens.

@@ -53,7 +53,7 @@ class Vocabulary:
         cache: The tokenizer's added tokens and `Words`, which are slow to work out.
     """
 
-    def __init__(self, parent: "Vocabulary | None" = None) -> None:
+    def __init__(self, parent: Vocabulary | None = None) -> None:
         self.lexicon, self.parent = Lexicon(), parent
         self.table: IdTable | None = parent.table if parent else None
         self.references: tuple[ReferenceLoader, int] | None = None
@@ -73,17 +73,17 @@ class Vocabulary:
             self.table.in_use = True
 
     @staticmethod
-    def of(tokenizer: object) -> "Vocabulary":
+    def of(tokenizer: object) -> Vocabulary:
         vocabulary: Vocabulary = vars(tokenizer)[ATTRIBUTE]
         return vocabulary
 
     @property
-    def chain(self) -> list["Vocabulary"]:
+    def chain(self) -> list[Vocabulary]:
         """This vocabulary, its parent, and so on."""
         return [self, *self.parent.chain] if self.parent else [self]
 
     @property
-    def root(self) -> "Vocabulary":
+    def root(self) -> Vocabulary:
         return self.chain[-1]
 
     def lexicons(self) -> list[Lexicon]:

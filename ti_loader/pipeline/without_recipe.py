@@ -5,7 +5,7 @@ Such a pipeline runs its own `encode_prompt`, and its tokenizers expand the trig
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from ti_loader.errors import BadValueError
 from ti_loader.pipeline import expansion, per_request
@@ -15,10 +15,8 @@ from ti_loader.prompts import calls
 from ti_loader.prompts.calls import PromptReader
 from ti_loader.prompts.lexicon import Use, new_private_id, split
 
-T = TypeVar("T")
 
-
-def prepare_call(
+def prepare_call[T](
     pipe: T, slots: Sequence[Slot], readers: Sequence[PromptReader], arguments: dict[str, Any]
 ) -> tuple[T, dict[str, Any]]:
     """Return the pipeline and the arguments to give to the stock method. Refuse a text that the method would cut."""

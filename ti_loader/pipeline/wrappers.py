@@ -3,14 +3,13 @@
 import inspect
 from collections.abc import Callable
 from functools import cache, partial, wraps
-from typing import Any, TypeVar
+from typing import Any
 
 from ti_loader.pipeline import encoding, loras, patches, saving
 from ti_loader.pipeline.diffusers_methods import DiffusersMethods
 from ti_loader.pipeline.slots import find_slots
 from ti_loader.pipeline.text_encoders import Pipeline
 
-R = TypeVar("R")
 _DIFFUSERS_METHODS = {name: value for name, value in vars(DiffusersMethods).items() if inspect.isfunction(value)}
 # A `__call__` with these arguments, such as Flux's, encodes the two sides in separate calls of `encode_prompt`.
 _TWO_CALLS = {"true_cfg_scale", "prompt", "prompt_2", "negative_prompt", "negative_prompt_2", "max_sequence_length"}
@@ -50,7 +49,7 @@ def _stock_class(cls: type) -> type | None:
     )
 
 
-def _stands_for_stock(cls: type[object], stock: "type[Pipeline]") -> bool:
+def _stands_for_stock(cls: type[object], stock: type[Pipeline]) -> bool:
     """Whether `cls` has the constructor of a complete stock pipeline, which can therefore open what `cls` saves."""
     return "__call__" in vars(stock) and cls.__init__ is stock.__init__
 
@@ -94,7 +93,7 @@ def _preparing_components(register_modules: Callable[..., None]) -> Callable[...
     return method
 
 
-def _saving_as_stock(save_pretrained: Callable[..., R]) -> Callable[..., R]:
+def _saving_as_stock[R](save_pretrained: Callable[..., R]) -> Callable[..., R]:
     """Wrap `save_pretrained`, so that it saves a copy of the pipeline with stock tokenizers and token tables."""
 
     @wraps(save_pretrained)
@@ -104,7 +103,7 @@ def _saving_as_stock(save_pretrained: Callable[..., R]) -> Callable[..., R]:
     return method
 
 
-def _naming_as_stock(stock: "type[Pipeline]") -> Callable[[Pipeline], str]:
+def _naming_as_stock(stock: type[Pipeline]) -> Callable[[Pipeline], str]:
     """Wrap `to_json_string`, so that model_index.json names the stock class, which diffusers can open."""
 
     def to_json_string(pipe: Pipeline) -> str:
@@ -113,7 +112,7 @@ def _naming_as_stock(stock: "type[Pipeline]") -> Callable[[Pipeline], str]:
     return to_json_string
 
 
-def _wrapping_blocks(call: Callable[..., R]) -> Callable[..., R]:
+def _wrapping_blocks[R](call: Callable[..., R]) -> Callable[..., R]:
     """Wrap a modular pipeline's `__call__`, so that it first wraps the `encode_prompt` of each of its blocks.
 
     A modular pipeline has no `encode_prompt` itself. The blocks' methods take the pipeline as their first argument.
@@ -137,7 +136,7 @@ def _block_method(block: object) -> Callable[..., object] | None:
     return method if method.__code__.co_varnames[:1] == ("components",) else None
 
 
-def _encode_in_block(stock: Callable[..., R], components: Pipeline, *args: Any, **kwargs: Any) -> R:
+def _encode_in_block[R](stock: Callable[..., R], components: Pipeline, *args: Any, **kwargs: Any) -> R:
     if not isinstance(components, DiffusersMethods):  # The block is also in a pipeline that is not attached.
         return stock(components, *args, **kwargs)
     return encoding.encode(stock, components, *args, **kwargs)

@@ -59,7 +59,7 @@ def parse(masked: str, text: str) -> list[WeightedSpans]:
     with np.errstate(all="ignore"):  # A weight that overflows is refused later, in an error that quotes its words.
         for first, last, factor in closed:
             weights[first:last] *= factor
-    return _merged(list(map(WeightedSpans, pieces, weights.tolist())))
+    return _merged(list(map(WeightedSpans, pieces, weights.tolist(), strict=True)))
 
 
 def _merged(pieces: list[WeightedSpans]) -> list[WeightedSpans]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ti_loader.prompts.calls import EMPTY, Batch, Call
 from ti_loader.prompts.recipes import Role
-from ti_loader.prompts.weighting import Array, weighted
+from ti_loader.prompts.weighting import weighted
 
 
 class EncodedWindows(NamedTuple):
@@ -57,5 +57,5 @@ def _by_prompt(batch: Batch, result: EncodedWindows) -> EncodedWindows:
     return EncodedWindows(states, None if pooled is None else pooled[[row[0] for row in batch.order]])
 
 
-def _concatenated(arrays: Sequence[Array], axis: int, xp: ModuleType) -> Array:
+def _concatenated[Array](arrays: Sequence[Array], axis: int, xp: ModuleType) -> Array:
     return arrays[0] if len(arrays) == 1 else xp.concatenate(arrays, axis=axis)

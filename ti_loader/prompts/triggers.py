@@ -9,7 +9,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import regex
 
@@ -79,10 +79,7 @@ class Span(Protocol):
     def key(self) -> str: ...
 
 
-S = TypeVar("S", bound=Span)
-
-
-def longest(spans: Iterable[S], size: int) -> list[S]:
+def longest[S: Span](spans: Iterable[S], size: int) -> list[S]:
     """Return the spans in text order, with no overlaps. `size` is the length of the text.
 
     Of spans that overlap, the one with the longest key is kept, and of equally long ones the first.

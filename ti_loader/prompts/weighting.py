@@ -2,7 +2,7 @@
 
 import math
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,14 +12,15 @@ if TYPE_CHECKING:
     import torch
     from numpy.typing import NDArray
 
-Array = TypeVar("Array", "torch.Tensor", "NDArray[np.floating]")
 # A mean below this share of the values' size is rounding noise, and restoring it would scale by a random number.
 # For a coarse dtype, such as bfloat16, the threshold is raised to match its rounding.
 _NOISE = 1e-4
 _MAX_RESTORING = 100  # The largest factor by which a mean is restored.
 
 
-def weighted(batch: Batch, states: Array, empty: Array | None, xp: ModuleType) -> Array:
+def weighted[Array: (torch.Tensor, NDArray[np.floating])](
+    batch: Batch, states: Array, empty: Array | None, xp: ModuleType
+) -> Array:
     """Return a copy of the `[W, S, D]` states of a batch's windows, with their weights applied.
 
     `empty` is the states of the empty prompt if the syntax measures its weights from those, and otherwise None. A
@@ -48,5 +49,5 @@ def weighted(batch: Batch, states: Array, empty: Array | None, xp: ModuleType) -
     return whole
 
 
-def _as(values: Array, dtype: Any) -> Array:
+def _as[Array: (torch.Tensor, NDArray[np.floating])](values: Array, dtype: Any) -> Array:
     return values.astype(dtype) if isinstance(values, np.ndarray) else values.to(dtype)

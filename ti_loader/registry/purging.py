@@ -49,7 +49,7 @@ def purge(
         try:
             stored_purges = _highest_count(store, name)
             record = writer.update(layout.Address(namespace, name), stamp, change)
-        except (NotFoundError, UnavailableError):
+        except NotFoundError, UnavailableError:
             raise
         except TILoaderError as error:  # One damaged or protected name must not stop the purge of the others.
             return {f"all of {name!r}, which is still served": error}

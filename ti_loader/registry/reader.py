@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
 from ti_loader.errors import AccessError, NotFoundError, TILoaderError, UnavailableError
 from ti_loader.registry import layout
@@ -26,7 +25,6 @@ from ti_loader.threads.recent import Recent
 MAX_BLOBS = 256
 JUST_RESOLVED_SECONDS = 1  # For this long after a resolve, a download does not ask for the record again.
 WARNING_SECONDS = 60  # The least time between two warnings about numbered versions.
-T = TypeVar("T")
 
 
 class VersionReader:
@@ -224,7 +222,7 @@ def _answers_for(record: Record, selector: int | str) -> bool:
     return bool(record.newest) or (isinstance(selector, int) and selector <= len(record.versions))
 
 
-def with_version(resolve: Callable[[], Version], load: Callable[[Version], T]) -> tuple[Version, T]:
+def with_version[T](resolve: Callable[[], Version], load: Callable[[Version], T]) -> tuple[Version, T]:
     """Resolve a version and load it, and return both.
 
     If it is purged between the two steps, the reference may now stand for another version, so that one is tried.

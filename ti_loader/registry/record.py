@@ -36,10 +36,10 @@ class ChangeStamp(NamedTuple):
     note: str | None
 
     @classmethod
-    def new(cls, note: object) -> "ChangeStamp":
+    def new(cls, note: object) -> ChangeStamp:
         return cls(secrets.token_hex(8), checked_note(note))
 
-    def event(self, action: str, **fields: object) -> "RecordLine":
+    def event(self, action: str, **fields: object) -> RecordLine:
         return RecordLine.of(**{"time": _now(), "action": action, **fields}, note=self.note, id=self.id)
 
 
@@ -66,7 +66,7 @@ class RecordLine(dict[str, Any]):
     text = ""  # Its JSON, once made. Caching that makes a change cost little more than copying the record.
 
     @classmethod
-    def of(cls, **fields: object) -> "RecordLine":
+    def of(cls, **fields: object) -> RecordLine:
         """Make a line from the fields that are not None or an empty list or dict."""
         return cls({name: value for name, value in fields.items() if value not in (None, [], {})})
 
@@ -185,26 +185,26 @@ class Record:
         """Tell whether the change with this stamp is in the log already."""
         return any(line.get("id") == stamp.id for line in reversed(self.log))
 
-    def _changed(self, event: RecordLine, **changes: Any) -> "Record":
+    def _changed(self, event: RecordLine, **changes: Any) -> Record:
         return replace(self, **changes, log=(*self.log, event))
 
-    def with_version(self, facts: VersionFacts, stamp: ChangeStamp) -> "Record":
+    def with_version(self, facts: VersionFacts, stamp: ChangeStamp) -> Record:
         line = RecordLine.of(version=len(self.versions) + 1, purges=self.purges, time=_now(), **facts)
         event = stamp.event("publish", time=line["time"], version=line["version"])
         return self._changed(event, versions=(*self.versions, line))
 
-    def with_alias(self, alias: str, number: int, stamp: ChangeStamp) -> "Record":
+    def with_alias(self, alias: str, number: int, stamp: ChangeStamp) -> Record:
         if self.select(number).version == self.aliases.get(alias):
             return self
         return self._changed(stamp.event("alias", version=number, alias=alias), aliases={**self.aliases, alias: number})
 
-    def with_deleted(self, deleted: bool, stamp: ChangeStamp) -> "Record":
+    def with_deleted(self, deleted: bool, stamp: ChangeStamp) -> Record:
         self._refuse_if_purged()
         if deleted == self.deleted:
             return self
         return self._changed(stamp.event("delete" if deleted else "restore"), deleted=deleted)
 
-    def without(self, number: int | None, stamp: ChangeStamp, stored_purges: int) -> "Record":
+    def without(self, number: int | None, stamp: ChangeStamp, stored_purges: int) -> Record:
         """Return the record after a purge of version `number`, or of all versions for None.
 
         The aliases and notes of those versions go with them. The new count of purges is higher than both the old one
@@ -242,7 +242,7 @@ class Record:
         return f'{head},"versions":[\n{joined(self.versions)}\n],"log":[\n{joined(self.log)}\n]}}\n'.encode()
 
     @classmethod
-    def from_bytes(cls, data: bytes, address: layout.Address, location: str) -> "Record":
+    def from_bytes(cls, data: bytes, address: layout.Address, location: str) -> Record:
         """Parse a stored record of any known format, and refuse one that is damaged."""
         with _as_damage(address.name) as subject:
             fields = json.loads(data)

@@ -24,7 +24,7 @@ from ti_loader.threads.recent import Recent
 MAX_RECORDS = 65536
 NAMES_PER_ROUND = 128  # One round of `_tidy` checks this many names from memory, and as many from the disk.
 MIN_ROUND_SECONDS = 3
-_all: WeakSet["RecordCache"] = WeakSet()
+_all: WeakSet[RecordCache] = WeakSet()
 _lock = fork_safe_lock()
 
 

@@ -72,7 +72,7 @@ class ReferenceLoader:
         self.registry, self._entries_of = registry, entries_of
         self._loaded: Recent[list[Entry]] = Recent(max_loaded)
 
-    def namespace(self, name: str) -> "ReferenceLoader":
+    def namespace(self, name: str) -> ReferenceLoader:
         """Return the same kind of object for one namespace. It shares this one's loaded versions and their limit."""
         own = copy.copy(self)
         own.registry = self.registry.namespace(name)

@@ -8,7 +8,6 @@ import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
 
 from ti_loader.errors import NotFoundError, TILoaderError, UnavailableError, check_format
 from ti_loader.registry import layout
@@ -21,7 +20,6 @@ GIVE_UP_SECONDS = 120  # How long a writer goes on losing races.
 MAX_OUTAGES = 3  # Failed attempts in a row. The S3 client has already retried each of them several times.
 MAX_PREPARED = 16384
 _JITTER = random.SystemRandom()  # Forked writers must not share a seed, nor disturb the program's random state.
-T = TypeVar("T")
 
 
 def _get(store: Store, key: str) -> StoredObject | None:
@@ -46,7 +44,7 @@ class RecordWriter:
         self._prepared: Recent[bool] = Recent(MAX_PREPARED)
         self._is_probed = False
 
-    def until_done(self, attempt: Callable[[], T | None], subject: str) -> T:
+    def until_done[T](self, attempt: Callable[[], T | None], subject: str) -> T:
         """Repeat an attempt until it returns something other than None, which stands for a lost race.
 
         The attempt must be safe to repeat after any fault. `subject` names what is being changed, for the error.

@@ -33,7 +33,7 @@ class HttpConnection(HttpToolsProtocol):
         self.app_state = {"is_gone": transport.is_closing}  # Each request finds this in its scope.
         self._upload_ends = time.monotonic() + UPLOAD_SECONDS
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         # Any byte cancels uvicorn's timer for an idle connection, even one that begins no request.
         self._upload_ends = min(self._upload_ends, time.monotonic() + UPLOAD_SECONDS)
         if not self._is_in_body:

@@ -4,13 +4,10 @@ import asyncio
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Generic, TypeVar
 
 from ti_loader.serving.metrics import Metrics
 from ti_loader.serving.protocol import QUEUE_SECONDS, HttpRefusal
 from ti_loader.serving.settings import ServerSettings
-
-T = TypeVar("T")
 
 
 class QueueLimit:
@@ -47,7 +44,7 @@ class QueueLimit:
         self._gauge.inc(step)
 
 
-class FairQueue(Generic[T]):
+class FairQueue[T]:
     """A queue in which tenants take turns, so that one with many items delays another by one item at most."""
 
     def __init__(self) -> None:

@@ -106,7 +106,7 @@ def _supervise(settings: ServerSettings, export: ExportFolder, listener: socket.
             _stop(children)
 
 
-def _wait_until_ready(pipes: list["Connection[object, object]"]) -> None:
+def _wait_until_ready(pipes: list[Connection[object, object]]) -> None:
     """Wait for each worker to send None, which means ready. Raise if one sends an error or dies."""
     loading = set(pipes)
     while loading:
@@ -114,7 +114,7 @@ def _wait_until_ready(pipes: list["Connection[object, object]"]) -> None:
         for pipe in [pipe for pipe in loading if pipe.poll()]:
             try:
                 error = pipe.recv()
-            except (EOFError, ConnectionError):
+            except EOFError, ConnectionError:
                 error = "A worker died while it was loading. The log above may have the cause."
             if error:
                 raise TILoaderError(error)
@@ -139,7 +139,7 @@ def _child(
     export: ExportFolder,
     device: str,
     listener: socket.socket,
-    pipe: "Connection[object, object]",
+    pipe: Connection[object, object],
 ) -> None:
     """Run one worker in a process of its own. It tells the parent through the pipe that it is ready, or its error."""
 

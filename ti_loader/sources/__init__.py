@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Iterable, Mapping
-from typing import IO, TYPE_CHECKING, TypeAlias
+from typing import IO, TYPE_CHECKING
 
 from ti_loader import formats
 from ti_loader.arrays import ArrayOrTensor, is_array_or_tensor
@@ -31,8 +31,8 @@ __all__ = [
     "warn_of_skipped",
 ]
 
-Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | ArrayOrTensor | Embedding
-Sources: TypeAlias = Source | Iterable[Source] | Mapping[str, Source | Iterable[Source] | Vectors]
+type Source = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | ArrayOrTensor | Embedding
+type Sources = Source | Iterable[Source] | Mapping[str, Source | Iterable[Source] | Vectors]
 
 
 def read_embeddings(source: Sources, *, boto3_session: "Session | None" = None) -> list[Embedding]:
@@ -126,7 +126,7 @@ def _with_second_half(blob: Blob, first: list[Embedding]) -> list[Embedding]:
         return first
     try:
         return naming.joined(first, _read_file(blob.sibling(name))) or first
-    except (NotFoundError, MissingOrForbiddenError):
+    except NotFoundError, MissingOrForbiddenError:
         return first
 
 

@@ -54,11 +54,11 @@ class Blob(ABC):
         """Return a range of bytes and the size of the whole file. Raises `NotFoundError` for a folder."""
 
     @abstractmethod
-    def files(self) -> list["Blob"]:
+    def files(self) -> list[Blob]:
         """Treat this location as a folder, and list every file below it that is not hidden."""
 
     @abstractmethod
-    def sibling(self, name: str) -> "Blob":
+    def sibling(self, name: str) -> Blob:
         """Return the file of that name in the same folder."""
 
 
@@ -105,7 +105,7 @@ class Store(Protocol):
     def attempts(self) -> int:
         """How many times a failing request may be tried."""
 
-    def child(self, folder: str) -> "Store":
+    def child(self, folder: str) -> Store:
         """Return the store in one of this store's folders. Opening it costs no request."""
 
     def get(self, key: str, known: StoredObject | None = None) -> StoredObject:

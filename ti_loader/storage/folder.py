@@ -6,7 +6,7 @@ import stat
 import sys
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ti_loader.errors import AccessError, BadValueError, NotFoundError, TILoaderError, UnavailableError
@@ -100,10 +100,18 @@ def refusals(action: str, path: object) -> Iterator[None]:
         raise _refusal(error, action, path) from error
 
 
+def exists(path: Path) -> bool:
+    """Whether something is there. Where the disk cannot tell, this raises; `Path.exists` would answer False."""
+    with refusals("read", path), suppress(FileNotFoundError, NotADirectoryError):
+        path.stat()
+        return True
+    return False
+
+
 def refuse_other_contents(path: Path, data: bytes) -> None:
     """Refuse to go on if writing `data` would replace a file that holds something else."""
     with refusals("write", path):
-        if path.exists() and (path.stat().st_size != len(data) or path.read_bytes() != data):
+        if exists(path) and (path.stat().st_size != len(data) or path.read_bytes() != data):
             raise BadValueError(f"{path} exists, with other contents. Choose another name, or pass force=True.")
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ti_loader.storage.base import StoredCopy, StoredObject, is_hidden
-from ti_loader.storage.folder import flush_folder, local_path, locked, refusals, write_file
+from ti_loader.storage.folder import exists, flush_folder, local_path, locked, refusals, write_file
 
 
 class FolderStore:
@@ -24,7 +24,7 @@ class FolderStore:
         self.root, self.seconds = local_path(location).absolute(), seconds
         self.location = str(self.root)
 
-    def child(self, folder: str) -> "FolderStore":
+    def child(self, folder: str) -> FolderStore:
         return FolderStore(self.root / folder, self.seconds)
 
     def get(self, key: str, known: StoredObject | None = None) -> StoredObject:
@@ -36,7 +36,7 @@ class FolderStore:
         # Every release must choose the same lock for a key. A single lock for all keys would be too slow.
         path, lock = self.root / key, self.root / ".locks" / hashlib.sha256(key.encode()).hexdigest()[:2]
         with locked(lock, self.seconds), refusals("write", path):
-            if (self.get(key, old) if path.exists() else None) is not old:
+            if (self.get(key, old) if exists(path) else None) is not old:
                 return None
             write_file(path, data, partial=lock.with_suffix(".part"))
         return StoredObject(data)
@@ -56,8 +56,7 @@ class FolderStore:
 
     def copies(self, key: str) -> list[StoredCopy]:
         if not key.endswith("/"):
-            with refusals("read", path := self.root / key):
-                return [StoredCopy(key)] if path.exists() else []
+            return [StoredCopy(key)] if exists(self.root / key) else []
         found = []
         for entry in self._entries(key):
             found += self.copies(f"{key}{entry.name}/") if entry.is_dir() else [StoredCopy(key + entry.name)]

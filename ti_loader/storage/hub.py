@@ -75,7 +75,7 @@ class HubBlob(Blob):
         self._found: LocalBlob | FileVersion | None = None
 
     @classmethod
-    def at(cls, location: str) -> "HubBlob":
+    def at(cls, location: str) -> HubBlob:
         try:
             uri = hub.parse_hf_uri("hf://" + location.partition("://")[2])
         except errors.HfUriError as error:

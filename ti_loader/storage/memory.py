@@ -5,12 +5,12 @@ import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, TypeAlias, TypeGuard
+from typing import IO, TypeGuard
 
 from ti_loader.errors import BadValueError, NotFoundError, TILoaderError
 from ti_loader.storage.base import Blob
 
-Data: TypeAlias = bytes | bytearray | memoryview | IO[bytes]
+type Data = bytes | bytearray | memoryview | IO[bytes]
 
 
 def is_data(source: object) -> TypeGuard[Data]:

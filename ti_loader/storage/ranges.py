@@ -33,7 +33,7 @@ def _hashed(text: str) -> str:
 def _read_version(file: Path) -> FileVersion | None:
     try:
         return FileVersion(*json.loads(file.read_bytes()))
-    except (OSError, ValueError, TypeError):
+    except OSError, ValueError, TypeError:
         return None
 
 

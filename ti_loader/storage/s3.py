@@ -59,7 +59,7 @@ class S3Store:
         self.identity: str | None = f"{endpoint} {self.location}"
 
     @classmethod
-    def opened(cls, bucket: Bucket, prefix: str) -> "S3Store":
+    def opened(cls, bucket: Bucket, prefix: str) -> S3Store:
         """Open the store. This works even while no credentials can be found, so that cached answers stay usable."""
         with refusals(uri := bucket.uri(prefix)):
             endpoint = s3_clients.endpoint_of(bucket.session, bucket.seconds, no_answer(uri, bucket.seconds))
@@ -73,7 +73,7 @@ class S3Store:
     def attempts(self) -> int:
         return self.bucket.attempts
 
-    def child(self, folder: str) -> "S3Store":
+    def child(self, folder: str) -> S3Store:
         return S3Store(self.bucket, self.prefix + folder, self.endpoint, self.caller)
 
     def get(self, key: str, known: StoredObject | None = None) -> StoredObject:

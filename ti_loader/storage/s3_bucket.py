@@ -5,7 +5,7 @@ import hashlib
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple, TypedDict, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 import boto3
 from botocore import exceptions
@@ -26,8 +26,6 @@ SOURCE_SECONDS = 30  # The deadline for reading an `s3://` source. A registry se
 PIECE = 64 << 10
 _CUT_SHORT = exceptions.ResponseStreamingError, exceptions.IncompleteReadError, exceptions.ReadTimeoutError
 _JITTER = random.SystemRandom()
-T = TypeVar("T")
-Page = TypeVar("Page", bound=Mapping[str, object])
 
 
 class ReadOptions(TypedDict, total=False):
@@ -68,7 +66,7 @@ class Bucket:
     def uri(self, key: str) -> str:
         return f"s3://{self.name}/{key}"
 
-    def _request(self, key: str, send: Callable[["S3Client"], T], size: int = 0) -> T:
+    def _request[T](self, key: str, send: Callable[["S3Client"], T], size: int = 0) -> T:
         """Call `send` with the S3 client under the deadline. An upload of `size` bytes is given more time."""
 
         def work() -> T:
@@ -155,7 +153,7 @@ class Bucket:
         if facts["HTTPStatusCode"] != 204 and facts["HTTPHeaders"].get("content-length") != "0":  # S3 sends no body.
             raise not_from_s3(self.uri(key))
 
-    def _pages(self, prefix: str, pages: Iterable[Page]) -> Iterator[Page]:
+    def _pages[Page: Mapping[str, object]](self, prefix: str, pages: Iterable[Page]) -> Iterator[Page]:
         """Check each page of a listing, and renew the deadline after it."""
         for page in pages:
             self._require(prefix, page, "IsTruncated")

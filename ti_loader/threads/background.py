@@ -8,14 +8,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from ti_loader.threads.locks import after_fork
 
 if TYPE_CHECKING:
     import asyncio
 
-T = TypeVar("T")
 IDLE_SECONDS = 2
 _idle: list[SimpleQueue[Callable[[], object]]] = []  # The inbox of each thread that waits for a job.
 after_fork(_idle.clear)
@@ -31,7 +30,7 @@ def start(job: Callable[[], object]) -> None:
     inbox.put(job)
 
 
-def in_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
+def in_thread[T](work: Callable[[], T]) -> "asyncio.Future[T]":
     """Start work on another thread, and return a future that the running event loop can await."""
     import asyncio
 

@@ -10,18 +10,16 @@ import os
 import threading
 import time
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
 
 from ti_loader.threads import background
 from ti_loader.threads.locks import fork_safe_lock
 
-T = TypeVar("T")
 # The task that each thread runs. It cannot be passed along, since botocore's callbacks have no argument for it.
 _this_thread = threading.local()
 _lock = fork_safe_lock()
 
 
-class TimedTask(Generic[T]):
+class TimedTask[T]:
     """Work that starts at once on its own thread, and that any number of threads can wait for until its deadline.
 
     Args:
@@ -71,7 +69,7 @@ class TimedTask(Generic[T]):
         return self._value
 
 
-class SharedTasks(Generic[T]):
+class SharedTasks[T]:
     """Runs one `TimedTask` for each key, so that concurrent callers share its result, its failure and its deadline."""
 
     def __init__(self, seconds: float) -> None:
@@ -104,7 +102,7 @@ def _current_task() -> TimedTask[object] | None:
     return getattr(_this_thread, "task", None)
 
 
-def within(seconds: float, work: Callable[[], T], late: Exception) -> T:
+def within[T](seconds: float, work: Callable[[], T], late: Exception) -> T:
     """Run work under a deadline and return its result. Inside a running task, that task's deadline applies instead."""
     return work() if _current_task() else TimedTask(work, seconds, late).result()
 

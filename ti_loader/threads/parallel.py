@@ -3,14 +3,11 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 THREADS = 32
-T = TypeVar("T")
-R = TypeVar("R")
 
 
-def each(job: Callable[[T], R], items: Sequence[T], *, label: str | None = None, threads: bool = True) -> list[R]:
+def each[T, R](job: Callable[[T], R], items: Sequence[T], *, label: str | None = None, threads: bool = True) -> list[R]:
     """Call `job` on every item, and return the results in order. The first error cancels the calls not yet begun.
 
     Args:
@@ -29,7 +26,7 @@ def each(job: Callable[[T], R], items: Sequence[T], *, label: str | None = None,
         pool.shutdown(cancel_futures=True)
 
 
-def _with_bar(results: Iterator[R], label: str, total: int) -> list[R]:
+def _with_bar[R](results: Iterator[R], label: str, total: int) -> list[R]:
     """Collect the results. tqdm is imported only after a second, since that takes longer than most work does."""
     done, start = [], time.monotonic()
     for result in results:

@@ -3,15 +3,13 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
 from ti_loader.threads.locks import after_fork
 
-T = TypeVar("T")
 
-
-class Recent(Generic[T]):
+class Recent[T]:
     """A cache that keeps the `capacity` most recently used values."""
 
     def __init__(self, capacity: int) -> None:

@@ -81,7 +81,7 @@ class Checkpoint:
         write_file(path, safetensors.torch.save(self.tensors, {_KEY: text, "sha256": _checksum(text, self.tensors)}))
 
     @classmethod
-    def read(cls, path: Path) -> "Checkpoint":
+    def read(cls, path: Path) -> Checkpoint:
         """Read a checkpoint's file. One that is damaged, or of a newer format, is refused."""
         try:
             with safetensors.safe_open(path, "pt") as file:

@@ -11,7 +11,7 @@ from ti_loader.errors import BadValueError, NotFoundError
 from ti_loader.gallery.page import page_in
 from ti_loader.sources import read_embeddings
 from ti_loader.storage.base import is_hidden
-from ti_loader.storage.folder import local_path, write_file
+from ti_loader.storage.folder import exists, local_path, write_file
 from ti_loader.training.checkpoint import FILE, Checkpoint
 
 
@@ -32,9 +32,9 @@ class RunFolder:
 
     def open(self) -> Checkpoint | None:
         """The last checkpoint, or None for a new run. Refuses a run that would replace what it did not write."""
-        state = Checkpoint.read(self._state) if self._state.exists() else None
+        state = Checkpoint.read(self._state) if exists(self._state) else None
         self._check_output(state)
-        if state is None and self.path.exists() and not all(is_hidden(path.name) for path in self.path.iterdir()):
+        if state is None and exists(self.path) and not all(is_hidden(path.name) for path in self.path.iterdir()):
             raise BadValueError(
                 f"{self.path} holds files, but no {self._state.name} to go on from. Choose another output, or move "
                 "that folder away."
@@ -43,7 +43,7 @@ class RunFolder:
         return state
 
     def _check_output(self, state: Checkpoint | None) -> None:
-        if self.output.exists() and not (state and self._output_is_from(state)):
+        if exists(self.output) and not (state and self._output_is_from(state)):
             raise BadValueError(
                 f"{self.output} exists already, and this run did not write it. Choose another output, or move that "
                 "file away."

@@ -4,7 +4,7 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
@@ -26,8 +26,6 @@ from ti_loader.training.stepper import Stepper
 if TYPE_CHECKING:
     from boto3 import Session
     from diffusers.pipelines.pipeline_utils import DiffusionPipeline
-
-_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -116,7 +114,7 @@ def train(
     return Result(state.embedding(), state.losses, validation, run.path, accelerator.is_main_process, files, best)
 
 
-def _from_main(value: _Value) -> _Value:
+def _from_main[T](value: T) -> T:
     """Give every process the main process's value, so that other hosts need no access to its disk."""
     values = [value]
     broadcast_object_list(values)

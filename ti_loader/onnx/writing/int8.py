@@ -121,7 +121,7 @@ class Int8Product(Product):
         super().__init__(whole.to(torch.int8), product.bias + shift @ product.matrix + lost)
 
     @classmethod
-    def of(cls, product: Product, channels: ChannelStatistics, *, centred: bool) -> "Int8Product":
+    def of(cls, product: Product, channels: ChannelStatistics, *, centred: bool) -> Int8Product:
         """Quantise a product whose input comes from a norm or another product, which can apply the shift and scale.
 
         The input is either centred on its mean, or has its outliers kept in float32. Centring costs precision at the
@@ -139,7 +139,7 @@ class Int8Product(Product):
         return cls(product, channels, shift, scale, outliers)
 
     @classmethod
-    def after_activation(cls, product: Product, channels: ChannelStatistics) -> "Int8Product":
+    def after_activation(cls, product: Product, channels: ChannelStatistics) -> Int8Product:
         """Quantise a product whose input comes from a GELU, through which no shift or scale can be passed."""
         zeros, outliers = torch.zeros_like(channels.mean), _outliers(channels.square.sqrt())
         return cls(product, channels, zeros, zeros + 1, outliers)

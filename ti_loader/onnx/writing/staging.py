@@ -23,7 +23,7 @@ from ti_loader.onnx.names import (
     TOKENIZER_FILES,
 )
 from ti_loader.onnx.writing import triton
-from ti_loader.storage.folder import locked
+from ti_loader.storage.folder import exists, locked
 
 STAGE = ".ti_loader-stage"
 LOCK_FILE = ".ti_loader-lock"
@@ -56,7 +56,7 @@ def staged(folder: Path, planned: Collection[str]) -> Iterator[Path]:
     """
     if folder.is_file():
         raise BadValueError(f"{folder} is a file. Give a folder for the export.")
-    existed, stage = folder.exists(), folder / STAGE
+    existed, stage = exists(folder), folder / STAGE
     try:
         with _only_writer(folder):
             _move_in(folder)
@@ -93,7 +93,7 @@ def _only_writer(folder: Path) -> Iterator[None]:
 
 def _earlier(folder: Path) -> Manifest | None:
     """The manifest of the export that is in place, if there is one."""
-    return read_manifest_file(folder / MANIFEST_FILE) if (folder / MANIFEST_FILE).exists() else None
+    return read_manifest_file(folder / MANIFEST_FILE) if exists(folder / MANIFEST_FILE) else None
 
 
 def _own_files(folder: Path) -> list[str]:
@@ -125,7 +125,7 @@ def _refuse_clashes(folder: Path, names: Collection[str]) -> None:
     for name in names:
         path = folder / name
         taken = [parent for parent in path.parents if parent.exists() and not parent.is_dir()]
-        if taken or path.is_dir() or (path.exists() and name not in own):
+        if taken or path.is_dir() or (exists(path) and name not in own):
             raise BadValueError(
                 f"{taken[0] if taken else path} exists and is no part of an export, or has been edited. "
                 "Move it away, or choose another folder."

@@ -52,6 +52,7 @@ bench-gpu:
 	.venv-gpu/bin/pip install --quiet --constraint constraints.txt --editable '.[onnx-gpu,serve,train,dev]'
 	.venv-gpu/bin/pytest -m gpu
 	.venv-gpu/bin/python -m benchmarks.encoder cuda
+	.venv-gpu/bin/python -m benchmarks.server cuda
 	.venv-gpu/bin/python -m benchmarks.training fp16
 
 fuzz: $(READY)

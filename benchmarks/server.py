@@ -1,6 +1,7 @@
 """The server under `wrk`, on the same cores, beside a bare handler that runs the same graph.
 
-`wrk` is a Debian package. The first tables have a tiny encoder, which costs about as little as a real one on a GPU.
+`wrk` is a Debian package. The first tables have a tiny encoder, so that they show the server's own cost.
+`python -m benchmarks.server cuda` serves CLIP-L from a GPU instead.
 """
 
 import json
@@ -9,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -128,8 +130,31 @@ def overhead():
             row(f"{count} in a request", *map(show, times.values()))
 
 
+def gpu_share():
+    """The percentage of the last moment in which the GPU was running a kernel."""
+    query = ["nvidia-smi", "--id=0", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"]
+    return int(subprocess.run(query, check=True, capture_output=True).stdout)
+
+
+def on_a_gpu():
+    export(pipeline(full=True, size=CLIP_L), folder := SCRATCH / "large", "float16")
+    Registry().publish({f"e{i}": vectors(1 + i % 8, 768, seed=i) for i in range(NAMES)})
+    header("CLIP-L, a new prompt with a reference each time", "Requests a second", "Median latency", "GPU busy")
+    for workers, clients in ((1, 1), (1, 64), (4, 256)):
+        with encoder_server(folder, "--gpus", 1, "--workers", workers) as (url, _), ThreadPoolExecutor(1) as pool:
+            loading, shares = pool.submit(medians, [url], {"prompt": SENTENCE}, clients), []
+            while not wait([loading], timeout=0.5).done:
+                shares.append(gpu_share())
+            ((rate, latency, _),) = loading.result()
+        row(
+            f"{workers} workers, {clients} clients",
+            f"{rate:,.0f}",
+            show(latency),
+            f"{statistics.median(shares):.0f}%",
+        )
+
+
 if __name__ == "__main__":
     with torch.no_grad():
-        tiny()
-        real_sizes()
-        overhead()
+        for benchmark in [on_a_gpu] if "cuda" in sys.argv else [tiny, real_sizes, overhead]:
+            benchmark()

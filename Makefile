@@ -44,7 +44,7 @@ chromium:
 	$(SUDO) apt-get update --quiet && $(SUDO) apt-get install --quiet --yes --no-install-recommends chromium fonts-dejavu-core
 
 bench: $(READY) minio chromium
-	for name in loading prompts registry encoder outliers server outage training gallery interfaces; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in encoder outliers loading prompts registry server outage training gallery interfaces; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # In an environment of its own, because the two ONNX runtimes cannot share one.
 bench-gpu:

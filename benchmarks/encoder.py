@@ -44,11 +44,15 @@ def matrix_rate():
 
 
 def usual_export(name, path):
-    """PyTorch's exporter and then ONNX Runtime's optimizer. Returns the seconds and the fused attention nodes."""
+    """The seconds that PyTorch's exporter takes."""
     encoder = models.pipeline(full=True, size=SIZES[name]).text_encoder
-    config, start = encoder.config, time.perf_counter()
-    vino.traced(encoder, path)
-    model = optimize_model(str(path), "clip", config.num_attention_heads, config.hidden_size, opt_level=0)
+    return once(lambda: vino.traced(encoder, path))
+
+
+def usual_optimizing(name, path):
+    """ONNX Runtime's optimizer, on that export. Returns the seconds and the fused attention nodes."""
+    size, start = SIZES[name], time.perf_counter()
+    model = optimize_model(str(path), "clip", size["num_attention_heads"], size["hidden_size"], opt_level=0)
     if DEVICE == "cuda":
         model.convert_float_to_float16(keep_io_types=False)
     model.save_model_to_file(str(path.with_stem("optimized")), use_external_data_format=True)
@@ -75,13 +79,15 @@ def twin(pipe):
 
 def contenders(name):
     (folder := SCRATCH / name).mkdir()
-    peer, nodes = apart(usual_export, name, folder / "usual" / "model.onnx")  # It takes many times the model's size.
+    # Each step holds many times the model's size in memory. In one process, bigG's would not fit into 24 GB.
+    exporting = apart(usual_export, name, folder / "usual" / "model.onnx")
+    optimizing, nodes = apart(usual_optimizing, name, folder / "usual" / "model.onnx")
     stock, pipes, fused, seconds = models.pipeline(full=True, size=SIZES[name]), {}, {}, {}
     for dtype in ("float16",) if DEVICE == "cuda" else ("float32", "int8"):
         pipes[dtype] = attach(twin(stock))
         seconds[dtype] = once(lambda: fused.update({dtype: export(pipes[dtype], folder / dtype, dtype)}))
     header(f"Export {name}", "Time", "Fused attention nodes", "Error")
-    row("PyTorch export and optimizer", show(peer), nodes, "")
+    row("PyTorch export and optimizer", show(exporting + optimizing), nodes, "")
     for dtype, pipe in pipes.items():
         model = fused[dtype].models["text_encoder"]
         row(
@@ -152,4 +158,4 @@ def compare(name):
 
 if __name__ == "__main__":
     for name in [name for name in SIZES if name in sys.argv] or SIZES:
-        compare(name)
+        apart(compare, name)

@@ -71,7 +71,7 @@ def formats(rows):
     for name, (suffix, make) in FORMATS.items():
         path = str(write(new_path().with_suffix(suffix), make(vectors(rows, 768))))
         ours[name] = median(partial(read_embeddings, path), repeat=21)
-        if name.startswith(("Token", "A1111")):
+        if name.startswith(("Token", "A1111")) and "legacy" not in name:  # diffusers cannot read that on PyTorch 2.16.
             peer[name] = median(partial(load_textual_inversion_state_dicts, [path]), repeat=21)
     ours["Token dict, safetensors, as bytes"] = median(
         partial(read_embeddings, safe_bytes({"<a>": vectors(rows, 768)})), repeat=21

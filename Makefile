@@ -4,8 +4,10 @@ READY := .venv/.ready
 
 .PHONY: demo test lint test-pretrained test-wheel minio chromium bench bench-gpu fuzz constraints
 
-$(READY): pyproject.toml constraints.txt .python-version
+.venv/pyvenv.cfg: .python-version
 	$(PYTHON) -m venv --clear .venv
+
+$(READY): .venv/pyvenv.cfg pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[onnx,serve,train,dev]'
 	touch $@
 

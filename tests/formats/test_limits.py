@@ -56,16 +56,19 @@ TOO_MUCH = {
 }
 
 
-@pytest.mark.parametrize("what", TOO_MUCH)
-def test_a_file_past_a_limit_is_refused_in_little_memory(what, tmp_path):
-    path = write(tmp_path / "much.pt", TOO_MUCH[what]())
+def assert_refused_within(source, match, memory):
     tracemalloc.start()
     try:
-        with pytest.raises(TILoaderError, match=what):
-            read_embeddings(path)
-        assert tracemalloc.get_traced_memory()[1] < 40 << 20
+        with pytest.raises(TILoaderError, match=match):
+            read_embeddings(source)
+        assert tracemalloc.get_traced_memory()[1] < memory
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("what", TOO_MUCH)
+def test_a_file_past_a_limit_is_refused_in_little_memory(what, tmp_path):
+    assert_refused_within(write(tmp_path / "much.pt", TOO_MUCH[what]()), what, 40 << 20)
 
 
 def test_large_files_are_not_read_whole(tmp_path):
@@ -174,10 +177,4 @@ def test_a_member_that_understates_its_size_is_not_unpacked_whole(member, method
         for name, data in ({"archive/data.pkl": b"."} | {member: bytes(100 << 20)}).items():
             archive.writestr(name, data)
         archive.getinfo(member).file_size = 100
-    tracemalloc.start()
-    try:
-        with pytest.raises(TILoaderError, match="damaged"):
-            read_embeddings(buffer.getvalue())
-        assert tracemalloc.get_traced_memory()[1] < 10 << 20
-    finally:
-        tracemalloc.stop()
+    assert_refused_within(buffer.getvalue(), "damaged", 10 << 20)

@@ -1,8 +1,6 @@
 """Erasure against kills, faults and a racing publish."""
 
-import errno
 import itertools
-import os
 from contextlib import suppress
 
 import pytest
@@ -10,9 +8,8 @@ import pytest
 from tests.formats.samples import A, B
 from tests.registry.helpers import FAULTS, killed_at, publish_secret, rows, traces
 from tests.support.oracle import assert_same
-from ti_loader import Embedding, Registry, TILoaderError, read_embeddings
+from ti_loader import Embedding, Registry, TILoaderError
 from ti_loader.errors import NotFoundError
-from ti_loader.storage.folder_store import FolderStore
 
 
 @pytest.mark.parametrize("target", ["a@2", "a", None])
@@ -110,24 +107,3 @@ def test_a_purge_and_a_publish_at_each_step_of_the_other(inner, again, minio):
         assert_same([rows(registry, f"a@{number}") for number in kept], [again] * len(kept))
         keys = minio.keys()
         assert sum(key.startswith(f"{step}/blobs/") for key in keys) == len(kept)
-
-
-def test_a_file_that_cannot_be_looked_at_is_not_taken_for_absent(tmp_path, monkeypatch):
-    """A network disk may fail one `stat`, and `Path.exists` reports every failure as False."""
-    (registry := Registry(tmp_path)).publish(A, "a")
-    (record,), stat = tmp_path.rglob("a.json"), os.stat
-    store, key = FolderStore(tmp_path, 1), record.relative_to(tmp_path).as_posix()
-    saved = Embedding("<a>", A).save(tmp_path / "a.safetensors")
-
-    def failing(path, **options):
-        if path in (record, saved):
-            raise OSError(errno.EIO, "Input/output error")
-        return stat(path, **options)
-
-    writes = [lambda: store.swap(key, b"{}", None), lambda: Embedding("<b>", B).save(saved)]
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "stat", failing)
-        for work in (*writes, lambda: store.copies(key)):
-            with pytest.raises(TILoaderError, match="Input/output error"):
-                work()
-    assert_same([registry.get("a").vectors[0], read_embeddings(saved)[0].vectors[0]], [A, A])

@@ -6,6 +6,7 @@ A sync only replaces or removes files that a sync wrote. It knows those from the
 import copy
 import hashlib
 import os
+import stat
 import uuid
 import warnings
 from collections.abc import Iterable, Iterator
@@ -21,7 +22,7 @@ from ti_loader.registry.reader import stored_blob
 from ti_loader.registry.record import Record
 from ti_loader.registry.record_cache import RecordCache
 from ti_loader.registry.values import SyncReport
-from ti_loader.storage.folder import locked, refusals, write_file
+from ti_loader.storage.folder import locked, refusals, status_of, write_file
 from ti_loader.threads.parallel import each
 
 HIDDEN = ".ti_loader"
@@ -73,7 +74,7 @@ class _Mirror:
         """Describe a name's record and files as they are now, for comparison with `MirroredName.done`."""
         parts = [self.selector, tag]
         for file in files:
-            with suppress(FileNotFoundError):
+            with suppress(OSError):  # The state then differs, so the name is looked at again, and fails alone.
                 status = os.lstat(os.path.join(self.folder, file))
                 parts.append(f"{status.st_size}-{status.st_mtime_ns}")
         return " ".join(parts)
@@ -128,7 +129,7 @@ class _Mirror:
             self._remove(name, wanted.file if wanted else "", wanted.record.digests() if wanted else set())
             if left:
                 raise _from_another_sync(self.folder / left[0], "If it moved, that file is outdated: sync with force.")
-            if wanted and (self.force or wanted.file in entry.files or not os.path.lexists(self.folder / wanted.file)):
+            if wanted and (self.force or wanted.file in entry.files or not _digest(self.folder / wanted.file)):
                 entry.files.setdefault(wanted.file, []).append(wanted.digest)
         except UnavailableError:
             raise
@@ -217,9 +218,9 @@ def _digest(path: Path, *, through_links: bool = False) -> str:
 
     A sync writes only plain files, so a link or a folder gets a text that matches no digest.
     """
-    if not os.path.lexists(path):
+    if not (status := status_of(path, follow_symlinks=False)):
         return ""
-    if not path.is_file() or (path.is_symlink() and not through_links):
+    if not stat.S_ISREG(status.st_mode) and not (through_links and path.is_file()):
         return "no plain file"
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -100,18 +100,22 @@ def refusals(action: str, path: object) -> Iterator[None]:
         raise _refusal(error, action, path) from error
 
 
-def exists(path: Path) -> bool:
-    """Whether something is there. Where the disk cannot tell, this raises; `Path.exists` would answer False."""
+def status_of(path: Path, *, follow_symlinks: bool = True) -> os.stat_result | None:
+    """A file's status, or None if nothing is there. Where the disk cannot tell, this raises."""
     with refusals("read", path), suppress(FileNotFoundError, NotADirectoryError):
-        path.stat()
-        return True
-    return False
+        return path.stat(follow_symlinks=follow_symlinks)
+    return None
+
+
+def exists(path: Path) -> bool:
+    """Whether something is there. `Path.exists` also answers False when the disk fails, and this raises instead."""
+    return status_of(path) is not None
 
 
 def refuse_other_contents(path: Path, data: bytes) -> None:
     """Refuse to go on if writing `data` would replace a file that holds something else."""
     with refusals("write", path):
-        if exists(path) and (path.stat().st_size != len(data) or path.read_bytes() != data):
+        if (status := status_of(path)) and (status.st_size != len(data) or path.read_bytes() != data):
             raise BadValueError(f"{path} exists, with other contents. Choose another name, or pass force=True.")
 
 

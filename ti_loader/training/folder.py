@@ -65,14 +65,14 @@ class RunFolder:
     def _set_aside_earlier_files(self, state: Checkpoint) -> None:
         """Rename the files that this step has from before, as it does when the run resumed from an older backup."""
         kept = self._embedding_path(state.step)
-        if kept.exists() and kept.read_bytes() == formats.write(state.embedding()):
+        if exists(kept) and kept.read_bytes() == formats.write(state.embedding()):
             return
-        for path in filter(Path.exists, (self.sample_path(state.step), kept)):
+        for path in filter(exists, (self.sample_path(state.step), kept)):
             path.replace(path.with_stem(f"{path.stem}-earlier-{hashlib.sha256(path.read_bytes()).hexdigest()[:8]}"))
 
     def keep_embedding(self, state: Checkpoint) -> None:
         """Write a checkpoint's vectors as an embedding file, unless that file exists."""
-        if not (path := self._embedding_path(state.step)).exists():
+        if not exists(path := self._embedding_path(state.step)):
             _write(path, state.embedding())
 
     def _embedding_path(self, step: int) -> Path:

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 from ti_loader.embedding import Embedding
 from ti_loader.errors import BadValueError, TILoaderError
 from ti_loader.pipeline.mixin import attach
+from ti_loader.storage.folder import exists
 from ti_loader.training import identity, provenance, reports
 from ti_loader.training.batches import BatchSource
 from ti_loader.training.checkpoint import Checkpoint
@@ -193,7 +194,7 @@ def _update_checkpoint(stepper: Stepper, state: Checkpoint, facts: dict[str, str
 def _write_reports(stepper: Stepper, state: Checkpoint, run: RunFolder, prompt: str) -> None:
     """Write the last checkpoint's embedding and sample picture if they are missing, and update the run's page."""
     run.keep_embedding(state)
-    if not (path := run.sample_path(state.step)).exists():
+    if not exists(path := run.sample_path(state.step)):
         stepper.model.sync()
         reports.write_sample(stepper.model.pipe, prompt, stepper.batches.dataset.size, path)
     reports.write_gallery(state, run)

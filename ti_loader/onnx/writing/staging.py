@@ -103,8 +103,9 @@ def _own_files(folder: Path) -> list[str]:
     if not earlier.files:  # Format 1 has no list.
         ours = [model for model in earlier.models if triton.has_own_settings(folder, model)]
         return files_of(earlier.models) + triton.files_of(ours)
-    settings = [name for name in map(triton.settings_of, earlier.models) if (folder / name).is_file()]
-    edited = [name for name in settings if checksum(folder / name) != earlier.files.get(name)]
+    settings = [name for name in map(triton.settings_of, earlier.models) if exists(folder / name)]
+    files = [name for name in settings if not (folder / name).is_dir()]
+    edited = [name for name in files if checksum(folder / name) != earlier.files.get(name)]
     return [name for name in earlier.files if name not in edited]
 
 
@@ -134,13 +135,13 @@ def _refuse_clashes(folder: Path, names: Collection[str]) -> None:
 
 def _waiting(stage: Path) -> list[str]:
     """The files of a staged or incoming export that have not been moved out yet."""
-    return [name for name in read_manifest_file(stage / MANIFEST_FILE).files if (stage / name).exists()]
+    return [name for name in read_manifest_file(stage / MANIFEST_FILE).files if exists(stage / name)]
 
 
 def _move_in(folder: Path) -> None:
     """Put the incoming export, if there is one, in its place. Each step may be repeated after a kill."""
     incoming = folder / INCOMING
-    if (incoming / MANIFEST_FILE).exists():
+    if exists(incoming / MANIFEST_FILE):
         kept, waiting = read_manifest_file(incoming / MANIFEST_FILE).files, _waiting(incoming)
         outdated = [name for name in _own_files(folder) if name not in kept]
         # Graphs go first and come last, so that plain ONNX Runtime never finds one beside another's weights.

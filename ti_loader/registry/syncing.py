@@ -129,7 +129,7 @@ class _Mirror:
             self._remove(name, wanted.file if wanted else "", wanted.record.digests() if wanted else set())
             if left:
                 raise _from_another_sync(self.folder / left[0], "If it moved, that file is outdated: sync with force.")
-            if wanted and (self.force or wanted.file in entry.files or not _digest(self.folder / wanted.file)):
+            if wanted and (self.force or wanted.file in entry.files or self._is_free(wanted.file)):
                 entry.files.setdefault(wanted.file, []).append(wanted.digest)
         except UnavailableError:
             raise
@@ -137,6 +137,10 @@ class _Mirror:
             self.report.skipped[name] = str(error)
             return None
         return wanted
+
+    def _is_free(self, file: str) -> bool:
+        """Whether nothing in the folder has this name, not even a broken link."""
+        return status_of(self.folder / file, follow_symlinks=False) is None
 
     def _written_by_others(self, name: str) -> Iterator[tuple[str, str, str]]:
         """Yield `(ledger, file, digest)` for each file of this name that is still as another sync wrote it."""

@@ -112,6 +112,11 @@ def exists(path: Path) -> bool:
     return status_of(path) is not None
 
 
+def is_file(path: Path) -> bool:
+    """Whether a plain file is there. Like `exists`, it raises when the disk fails."""
+    return (status := status_of(path)) is not None and stat.S_ISREG(status.st_mode)
+
+
 def refuse_other_contents(path: Path, data: bytes) -> None:
     """Refuse to go on if writing `data` would replace a file that holds something else."""
     with refusals("write", path):

@@ -23,7 +23,7 @@ from ti_loader.onnx.names import (
     TOKENIZER_FILES,
 )
 from ti_loader.onnx.writing import triton
-from ti_loader.storage.folder import exists, locked
+from ti_loader.storage.folder import exists, is_file, locked
 
 STAGE = ".ti_loader-stage"
 LOCK_FILE = ".ti_loader-lock"
@@ -103,9 +103,8 @@ def _own_files(folder: Path) -> list[str]:
     if not earlier.files:  # Format 1 has no list.
         ours = [model for model in earlier.models if triton.has_own_settings(folder, model)]
         return files_of(earlier.models) + triton.files_of(ours)
-    settings = [name for name in map(triton.settings_of, earlier.models) if exists(folder / name)]
-    files = [name for name in settings if not (folder / name).is_dir()]
-    edited = [name for name in files if checksum(folder / name) != earlier.files.get(name)]
+    settings = [name for name in map(triton.settings_of, earlier.models) if is_file(folder / name)]
+    edited = [name for name in settings if checksum(folder / name) != earlier.files.get(name)]
     return [name for name in earlier.files if name not in edited]
 
 

@@ -14,6 +14,7 @@ from tests.training.test_loop import trained
 from ti_loader import Embedding, Registry, TILoaderError, read_embeddings
 from ti_loader.onnx import OnnxPromptEncoder, export
 from ti_loader.onnx.names import INCOMING
+from ti_loader.onnx.writing.staging import STAGE
 from ti_loader.storage.folder_store import FolderStore
 from ti_loader.toy.shapes import write_orange_pictures
 
@@ -67,10 +68,13 @@ def test_a_sync_does_not_replace_a_users_file(tmp_path):
     assert_same(read_embeddings(own)[0].vectors[0], B)
 
 
-@pytest.mark.parametrize("name", ["manifest.json", "text_encoder/model.onnx_data"])
+@pytest.mark.parametrize(
+    "name",
+    [f"{INCOMING}/manifest.json", f"{INCOMING}/text_encoder/model.onnx_data", f"{STAGE}/text_encoder/model.onnx"],
+)
 def test_an_export_is_not_moved_in_by_halves(name, tmp_path):
     export(pipeline(seed=1), tmp_path)
-    with unseen(tmp_path / INCOMING / name), pytest.raises(TILoaderError, match=FAILURE):
+    with unseen(tmp_path / name), pytest.raises(TILoaderError, match=FAILURE):
         export(pipeline(), tmp_path)
     export(pipeline(), tmp_path)
     assert_same(OnnxPromptEncoder(tmp_path)("a cat")["prompt_embeds"], expected("a cat")[0], 2e-5)

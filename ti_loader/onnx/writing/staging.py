@@ -40,7 +40,7 @@ def files_of(models: Collection[str]) -> list[str]:
 
 def checksums(stage: Path) -> dict[str, str]:
     """The SHA-256 of each file in a folder, as a manifest lists them."""
-    return {path.relative_to(stage).as_posix(): checksum(path) for path in sorted(stage.rglob("*")) if path.is_file()}
+    return {path.relative_to(stage).as_posix(): checksum(path) for path in sorted(stage.rglob("*")) if is_file(path)}
 
 
 def checksum(path: Path) -> str:
